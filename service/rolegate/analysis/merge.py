@@ -1,8 +1,8 @@
 """Merges a folder into a database, by comparing each with the base that they last had in common.
 
-The merge works on units. A unit is a role's definition, one subject's roles and groups in a
-workspace, one grant, whether one tool is disabled, or the rest of the catalog. If one side has
-changed a unit, that side wins. If both have, it is a conflict.
+The merge works on units. A unit is a role's definition with its objects, one subject's roles and
+groups in a workspace, one of their grants, whether one tool is disabled, or the rest of the
+catalog. If one side has changed a unit, that side wins. If both have, it is a conflict.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Set

@@ -97,7 +97,7 @@ class SharedChange:
     def clashes(self, rules: Collection[Rule]) -> list[Clash]:
         """Returns the clashes. A workspace's lines for an existing shared role only add to it."""
         coming = {role.casefold(): role for role in self._roles - self._old_roles}
-        own = {(rule.workspace, rule.role) for rule in rules if isinstance(rule, Definition)}
+        own = roles_defined(rules)
         found = sorted(
             (workspace, role)
             for workspace, role in own
@@ -214,13 +214,18 @@ class SharedChange:
 
     @cached_property
     def _roles(self) -> set[str]:
-        return {rule.role for rule in self.shared if isinstance(rule, Definition)}
+        return {role for _, role in roles_defined(self.shared)}
 
     @cached_property
     def _old_roles(self) -> set[str]:
         """The shared roles before the change. Invalid rows define no role."""
         valid = self._compiled(self.old_catalog, self.old_shared, ()).definitions(ANY)
         return {rule.role for rule in valid}
+
+
+def roles_defined(rules: Iterable[Rule]) -> set[tuple[str, str]]:
+    """Returns each workspace with each role that it defines. Objects alone make no role."""
+    return {(r.workspace, r.role) for r in rules if isinstance(r, PermissionGrant | Inclusion)}
 
 
 def with_new_permission(rule: Rule, renamed: Mapping[str, str]) -> Rule:
@@ -242,7 +247,7 @@ def _with_new_roles(rule: Rule, new_names: Mapping[tuple[str, str], str]) -> Rul
 def _roles_named(rule: Rule) -> tuple[str, ...]:
     if isinstance(rule, Inclusion):
         return rule.role, rule.included
-    return (rule.role,) if isinstance(rule, PermissionGrant | Membership) else ()
+    return (rule.role,) if isinstance(rule, Definition | Membership) else ()
 
 
 def _role_given(rule: Rule) -> str:

@@ -100,12 +100,16 @@ class StoredRules(Protocol):
         """Raises Outage if the stored catalog is invalid."""
 
     def definition_of(self, role: str, workspace: str) -> set[Rule]:
-        """Returns the lines that define a role for the workspace or for "*"."""
+        """Returns a role's permissions and inclusions, for the workspace or for "*"."""
+
+    def objects_of(self, role: str, workspace: str) -> set[Rule]:
+        """Returns the workspace's own grants to a role, whether or not that role exists."""
 
     def holdings_of(self, subject: str, workspace: str) -> set[Holding]:
         """Returns the lines that give a user or a group its roles and groups, or once did."""
 
-    def grants_of(self, subject: str, workspace: str, kind: str, *patterns: str) -> set[Rule]: ...
+    def grants_of(self, subject: str, workspace: str, kind: str, *patterns: str) -> set[Rule]:
+        """Returns grants to a user, "group:NAME" or "role:NAME". Here "*" stands for itself."""
 
     def links_to(
         self, targets: Collection[str], workspace: str, among: Collection[str] | None = None

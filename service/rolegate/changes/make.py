@@ -3,7 +3,13 @@
 from collections.abc import Collection
 
 from rolegate.changes.base import Edit, Outcome, StoredRules, Submission, Transaction
-from rolegate.decision.authorize import AdminRights, authorize, authorize_edit, require_owner
+from rolegate.decision.authorize import (
+    AdminRights,
+    authorize,
+    authorize_edit,
+    require_owner,
+    roles_deprived,
+)
 from rolegate.decision.member import is_member
 from rolegate.decision.partial import PartialPolicy
 from rolegate.decision.rights import FOREVER, WorkspaceRights
@@ -11,9 +17,18 @@ from rolegate.decision.validation import Validator
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import limits, rules
+from rolegate.model.callers import Caller
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group
-from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
+from rolegate.model.rules import (
+    AnyGrant,
+    Definition,
+    Grant,
+    GroupMembership,
+    Holding,
+    Membership,
+    Rule,
+)
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.model.spelling import with_hint
 
@@ -52,10 +67,10 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
 
     # 5. Authorize the edit, by comparing the access of everyone concerned before and after it.
     if caller and policy:
-        takes_a_role = not all(isinstance(rule, Grant) for rule in edit.removed)
+        takes_a_role = not all(isinstance(rule, AnyGrant) for rule in edit.removed)
         has_owners = bool(policy.catalog.admin.owner_role)
         keeps_owner = has_owners and takes_a_role and not edit.resets_workspace
-        subjects = _concerned(transaction, policy, workspace, edit, keeps_owner)
+        subjects = _concerned(transaction, policy, caller, workspace, edit, keeps_owner)
         selection = Selection({workspace: subjects})
         policy = transaction.extended(policy, selection)
         admin = AdminRights(policy, caller, workspace, subjects)
@@ -125,7 +140,12 @@ def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, e
 
 
 def _concerned(
-    stored: StoredRules, policy: PartialPolicy, workspace: str, edit: Edit, keeps_owner: bool
+    stored: StoredRules,
+    policy: PartialPolicy,
+    caller: Caller,
+    workspace: str,
+    edit: Edit,
+    keeps_owner: bool,
 ) -> set[str]:
     """Returns the users and groups whose rules are needed to authorize an edit."""
     added, removed = edit.added, edit.removed
@@ -134,8 +154,14 @@ def _concerned(
     if edit.revoked_user:
         subjects.add(edit.revoked_user)
 
-    # The people in a group that loses a grant, or that makes them members for longer than it did.
-    targets = {r.user for r in removed if isinstance(r, Grant) and is_group(r.user)}
+    # The people in a group that loses objects, or that makes them members for longer than it did.
+    admin = AdminRights(policy, caller, workspace)
+    targets = {
+        line.user
+        for line in removed
+        if isinstance(line, Grant | Membership) and is_group(line.user)
+        if isinstance(line, Grant) or admin.current.objects(line.role)
+    }
     before = after = policy.workspace_for(workspace)
     validator = Validator(policy.catalog, policy.shared)
     old_roles = validator.roles_beside(before.definitions)
@@ -146,11 +172,12 @@ def _concerned(
             if not any(r.role in old_roles and (r.until or FOREVER) >= end for r in had):
                 targets.add(line.user)
 
-    # Those whose rows name a role that comes into being.
+    # Those whose rows name a role that comes into being, or that loses objects for good.
     if any(isinstance(rule, Definition) for rule in added | removed):
         after = policy.edited(added, removed).workspace_for(workspace)
         new_roles = validator.roles_beside(after.definitions) - old_roles
-        targets |= {ROLE_PREFIX + role for role in new_roles}
+        deprived = roles_deprived(admin, WorkspaceRights(policy.catalog, after, admin.current.now))
+        targets |= {ROLE_PREFIX + role for role in new_roles | deprived}
 
     # The owners, if one may go. Finding them scans the workspace, and most edits need not.
     if keeps_owner:

@@ -150,11 +150,14 @@ class RemoveGroupMember(Change):
 class SetGrant(Change):
     """Grants a pattern of addresses or objects or, with no `access`, revokes it."""
 
-    task = "members"
+    task: ClassVar[Task | None] = "members"
     user: str
     kind: str
     pattern: str
     access: Access | None
+
+    def line(self, pattern: str, access: Access) -> Rule:
+        return Grant(self.user, self.workspace, self.kind, pattern, access)
 
     def edit(self, stored: StoredRules) -> Edit:
         whose = self.user, self.workspace, self.kind
@@ -165,7 +168,7 @@ class SetGrant(Change):
             if self.access is None and (old := stored.grants_of(*whose, self.pattern)):
                 return Edit(removed=old)
             raise
-        new = {Grant(*whose, canonical, self.access)} if self.access else set()
+        new = {self.line(canonical, self.access)} if self.access else set()
         return Edit.replacing(stored.grants_of(*whose, self.pattern, canonical), new)
 
 

@@ -5,10 +5,21 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from rolegate.changes.base import Change, Edit, StoredRules
+from rolegate.changes.members import SetGrant
+from rolegate.model.addresses import Access
 from rolegate.model.catalog import by_new_names
 from rolegate.model.errors import AlreadyExists, FailedPrecondition, Malformed, NotFound
 from rolegate.model.names import ANY, ROLE_PREFIX, quoted
-from rolegate.model.rules import Inclusion, Membership, PermissionGrant, Rule, has_ended, line_of
+from rolegate.model.objects import ADDRESS
+from rolegate.model.rules import (
+    Inclusion,
+    Membership,
+    PermissionGrant,
+    RoleGrant,
+    Rule,
+    has_ended,
+    line_of,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +54,10 @@ class CreateRole(_DefineRole):
 
     def _require_unused(self, stored: StoredRules) -> None:
         """Rows that name a role which does not exist would start to count in every workspace."""
-        for rule in sorted(stored.links_to([ROLE_PREFIX + self.role], ANY), key=line_of):
-            if rule.workspace != ANY and not has_ended(rule, datetime.now(UTC)):
+        links = stored.links_to([ROLE_PREFIX + self.role], ANY)
+        rows = {link for link in links if link.workspace != ANY} | stored.objects_of(self.role, ANY)
+        for rule in sorted(rows, key=line_of):
+            if not has_ended(rule, datetime.now(UTC)):
                 raise FailedPrecondition(
                     f"role {quoted(self.role)} would put into effect a row that gives nothing now: "
                     f"{line_of(rule)}; delete such rows first, or use another name"
@@ -53,7 +66,10 @@ class CreateRole(_DefineRole):
 
 @dataclass(frozen=True, slots=True)
 class UpdateRole(_DefineRole):
-    """Replaces a definition. With `in_addition`, it is what one workspace adds to a shared role."""
+    """Replaces a role's permissions and included roles, and leaves its objects alone.
+
+    With `in_addition`, they are what one workspace adds to a shared role.
+    """
 
     in_addition: bool = False
 
@@ -74,8 +90,23 @@ class UpdateRole(_DefineRole):
 
 
 @dataclass(frozen=True, slots=True)
+class SetRoleGrant(SetGrant):
+    """`user` is "role:NAME". The role must exist, unless the grant is being revoked."""
+
+    task = "roles"
+
+    def __post_init__(self) -> None:
+        if self.kind == ADDRESS:
+            raise Malformed("a role cannot have an address; grant it to a user or a group")
+
+    def line(self, pattern: str, access: Access) -> Rule:
+        role = self.user.removeprefix(ROLE_PREFIX)
+        return RoleGrant(role, self.workspace, self.kind, pattern, access)
+
+
+@dataclass(frozen=True, slots=True)
 class DeleteRole(Change):
-    """Deletes a role, or only what one workspace has added to a shared role."""
+    """Deletes a role with its objects, or only what one workspace has added to a shared role."""
 
     task = "roles"
     role: str
@@ -88,13 +119,15 @@ class DeleteRole(Change):
         lines = stored.definition_of(self.role, self.workspace)
         own = {rule for rule in lines if rule.workspace == self.workspace}
         elsewhere = {rule.workspace for rule in lines - own}
-        if ANY in elsewhere and own and not heir:
-            return Edit(removed=own)
+        objects = stored.objects_of(self.role, self.workspace)
+        if ANY in elsewhere and (own or objects) and not heir:
+            return Edit(removed=own | objects)
         if elsewhere:
             where = quoted(min(elsewhere))
             raise FailedPrecondition(f"role {role} would stay, since it is defined for {where}")
         if not own:
-            return Edit()
+            return Edit(removed=objects)
+        own |= objects
 
         uses, now = stored.links_to([ROLE_PREFIX + self.role], self.workspace), datetime.now(UTC)
         if including := [link.role for link in uses if isinstance(link, Inclusion)]:

@@ -11,12 +11,15 @@ import typer
 from rolegate.cli.shared.admin import Editor, Reader, admin_command
 from rolegate.cli.shared.options import OnlyUser
 from rolegate.cli.shared.output import access_word
+from rolegate.model.names import ANY
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
 
 Grantee = Annotated[str, typer.Argument(help="A user, or group:NAME.")]
+ObjectGrantee = Annotated[str, typer.Argument(help="A user, group:NAME or role:NAME.")]
+Workspace = Annotated[str, typer.Argument(help="A workspace or, for a shared role, '*' for all.")]
 Kind = Annotated[str, typer.Argument(help="A kind of object, from the catalog's [objects].")]
-Pattern = Annotated[str, typer.Argument(help="An object, or a pattern such as '/projects/**'.")]
+Pattern = Annotated[str, typer.Argument(help="An object, or a pattern such as '/a/**' or '<=500'.")]
 Address = Annotated[str, typer.Argument(help="An address, '*@DOMAIN' or '*'.")]
 Access = Literal["read", "write"]
 
@@ -27,21 +30,27 @@ addresses = typer.Typer(no_args_is_help=True)
 
 
 @admin_command(objects, "list")
-def list_objects(reader: Reader, workspace: str, user: OnlyUser = "") -> None:
-    """List a workspace's grants of every kind, addresses included."""
+def list_objects(reader: Reader, workspace: Workspace, user: OnlyUser = "") -> None:
+    """List a workspace's grants of every kind, addresses and those to roles included."""
     request = pb.ListObjectsRequest(workspace=workspace, user=user)
     found = reader.list_all(reader.client.admin.ListObjects, request, "objects")
-    rows = (
-        [grant.user, grant.kind, grant.object, access_word(grant.access)] for grant in found.objects
-    )
-    reader.print(found, ["USER", "KIND", "OBJECT", "ACCESS"], rows, found.objects)
+    header = ["USER", "KIND", "OBJECT", "ACCESS"]
+    if any(grant.workspace == ANY for grant in found.objects):
+        header.append("WORKSPACE")
+    rows = ([g.user, g.kind, g.object, access_word(g.access), g.workspace] for g in found.objects)
+    reader.print(found, header, (row[: len(header)] for row in rows), found.objects)
 
 
 @admin_command(objects, "grant")
 def grant_object(
-    editor: Editor, user: Grantee, workspace: str, kind: Kind, pattern: Pattern, access: Access
+    editor: Editor,
+    user: ObjectGrantee,
+    workspace: Workspace,
+    kind: Kind,
+    pattern: Pattern,
+    access: Access,
 ) -> None:
-    """Set a user's or a group's access to an object. Write access includes read."""
+    """Set a user's, a group's or a role's access to an object. Write access includes read."""
     request = pb.GrantObjectRequest(
         workspace=workspace, user=user, kind=kind, object=pattern, access=_ACCESS[access]
     )
@@ -50,7 +59,7 @@ def grant_object(
 
 @admin_command(objects, "revoke")
 def revoke_object(
-    editor: Editor, user: Grantee, workspace: str, kind: Kind, pattern: Pattern
+    editor: Editor, user: ObjectGrantee, workspace: Workspace, kind: Kind, pattern: Pattern
 ) -> None:
     """Remove one grant. A wider grant that also covers the object is not removed."""
     request = pb.RevokeObjectRequest(workspace=workspace, user=user, kind=kind, object=pattern)

@@ -6,6 +6,7 @@ import typer
 
 from rolegate.cli.shared.admin import Editor, Reader, admin_command, bare
 from rolegate.cli.shared.options import flag
+from rolegate.cli.shared.output import access_word
 from rolegate.model.errors import Error
 from rolegate.model.wording import some_of
 from rolegate.v1 import admin_pb2 as pb
@@ -16,7 +17,7 @@ Permissions = Annotated[
 ]
 Includes = Annotated[
     list[str] | None,
-    flag("--include ROLE", "Another role whose permissions this one gets too. May be repeated."),
+    flag("--include ROLE", "Another role whose access this one gets too. May be repeated."),
 ]
 
 roles = typer.Typer(no_args_is_help=True)
@@ -27,16 +28,28 @@ def list_roles(reader: Reader, workspace: AnyWorkspace = "*") -> None:
     """List the roles that apply in a workspace."""
     request = pb.ListRolesRequest(workspace=workspace)
     found = reader.list_all(reader.client.admin.ListRoles, request, "roles")
+    header = ["ROLE", "WORKSPACE", "INCLUDES", "PERMISSIONS"]
+    if any(role.objects for role in found.roles):
+        header.append("OBJECTS")
     rows = (
         [
             role.name,
             role.workspace,
             ", ".join(role.includes),
             ", ".join(role.permissions),
-        ]
+            _objects(role),
+        ][: len(header)]
         for role in found.roles
     )
-    reader.print(found, ["ROLE", "WORKSPACE", "INCLUDES", "PERMISSIONS"], rows)
+    reader.print(found, header, rows)
+
+
+def _objects(role: pb.Role) -> str:
+    shown = ", ".join(
+        f"{one.kind} {one.object} ({access_word(one.access)})" for one in role.objects
+    )
+    more = role.object_count - len(role.objects)
+    return f"{shown} and {more:,} more" if more else shown
 
 
 @admin_command(roles, "create")
@@ -76,7 +89,7 @@ def update_role(
         ),
     ] = False,
 ) -> None:
-    """Replace a role's permissions and included roles.
+    """Replace a role's permissions and included roles. Its objects stay.
 
     Name everything that the role should keep. If it has permissions or included roles and you name
     none, the command stops, unless you pass --no-permissions or --no-includes.
@@ -114,7 +127,7 @@ def delete_role(
         str, flag("--move-members-to ROLE", "Give the role's members this role instead.")
     ] = "",
 ) -> None:
-    """Delete a role."""
+    """Delete a role, with the objects that are granted to it."""
     request = pb.DeleteRoleRequest(
         workspace=workspace, name=bare(role), move_members_to=bare(move_to)
     )

@@ -23,6 +23,7 @@ from rolegate.v1 import (
     reach_pb2,
     scim_pb2,
     suspension_pb2,
+    waiting_call_pb2,
     workspace_pb2,
 )
 
@@ -92,7 +93,8 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
 
     Each method raises `AdminRefused` if the caller may not do that, and `RolegateError` for any
     other failure. A list fetches all of its pages. A change returns False if there was nothing to
-    change. Where a `user` gains or loses something, it may also be "group:NAME".
+    change. Where a `user` gains or loses something, it may also be "group:NAME". An object, though
+    not an address, can also be granted to "role:NAME".
 
     A tool's `current_call().admin` gives a role or a group only to someone who is a member already,
     or is in the workspace's directory. It must `invite` anyone else.
@@ -279,7 +281,8 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
     ) -> bool:
         """Replaces a role's definition or, with `in_addition`, what is added to a shared role here.
 
-        Raises `InvalidRequest` if you leave out a list that is not empty, rather than clear it.
+        Raises `InvalidRequest` if you leave out a list that is not empty, rather than clear it. The
+        role keeps its objects, which `grant` and `revoke_grant` change.
         """
         lists = {"permissions": permissions, "includes": includes}
         given: Any = {field: _names(names) for field, names in lists.items() if names is not None}
@@ -319,6 +322,22 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
             hold_id=hold_id,
         )
         return await self._send(self._stub.RestoreCredentials, request)
+
+    async def waiting_calls(self) -> list[waiting_call_pb2.WaitingCall]:
+        """Returns the calls that the caller may approve or deny, and their own, oldest first."""
+        request = self._request(waiting_call_pb2.ListWaitingCallsRequest)
+        send = partial(self._send, self._stub.ListWaitingCalls)
+        return list((await all_pages(send, request, "calls")).calls)
+
+    async def approve(self, call_id: str) -> waiting_call_pb2.WaitingCall:
+        """Lets another person's waiting call run once. A key or an app cannot do this."""
+        request = self._request(waiting_call_pb2.ApproveCallRequest, id=call_id)
+        return (await self._send(self._stub.ApproveCall, request)).call
+
+    async def deny(self, call_id: str, *, reason: str = "") -> waiting_call_pb2.WaitingCall:
+        """Refuses a waiting call. Its agent is told the reason."""
+        request = self._request(waiting_call_pb2.DenyCallRequest, id=call_id, reason=reason)
+        return (await self._send(self._stub.DenyCall, request)).call
 
     async def explain(
         self, user: str, tool: str, arguments: Mapping[str, object] | None = None
@@ -428,6 +447,9 @@ class WorkspaceAdmin(_BoundToCaller):
     revoke_key = blocking(AsyncWorkspaceAdmin.revoke_key)
     revoke_app = blocking(AsyncWorkspaceAdmin.revoke_app)
     restore_credentials = blocking(AsyncWorkspaceAdmin.restore_credentials)
+    waiting_calls = blocking(AsyncWorkspaceAdmin.waiting_calls)
+    approve = blocking(AsyncWorkspaceAdmin.approve)
+    deny = blocking(AsyncWorkspaceAdmin.deny)
     explain = blocking(AsyncWorkspaceAdmin.explain)
     who_can = blocking(AsyncWorkspaceAdmin.who_can)
     reach = blocking(AsyncWorkspaceAdmin.reach)

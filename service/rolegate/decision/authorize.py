@@ -5,7 +5,7 @@ lacks. These functions are for requests with `on_behalf_of`; the admin token is 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from datetime import UTC, datetime
 from functools import cache, cached_property
 
@@ -14,7 +14,7 @@ from rolegate.decision.decide import caller_refusal, entry_refusal
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
-from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights
+from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights, only_in
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model import limits
@@ -75,13 +75,15 @@ def authorize_edit(
     if roles := {rule.role for rule in added | removed if isinstance(rule, Definition)}:
         _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
+        _require_role_of_peers(admin, after)
     given, taken = _by_subject(added), _by_subject(removed)
+    lines = _GivenLines(admin, after)
     for subject in cancellable(sorted(given.keys() | taken.keys())):
         admin.require_peer(subject)
         if given[subject]:
-            _require_given_lines(admin, after, subject, given[subject], taken[subject])
+            lines.require(subject, given[subject], taken[subject])
         if subject not in before.workspace.people:
-            _require_group_of_peers(admin, subject, taken[subject])
+            _require_group_of_peers(admin, after, subject, given[subject], taken[subject])
     _require_dormant_grants(admin, after)
     if admin.asserted_groups:
         _require_nothing_stored_for_self(admin, after)
@@ -147,7 +149,8 @@ class AdminRights:
     """What a caller holds in a workspace, which is the most that they can give or take away.
 
     `subjects` are the other users and groups that it will be asked about. With
-    `unsafe_ignore_grants` it sees only permissions, so it must judge no grant, group or change.
+    `unsafe_ignore_grants` it sees only what it needs to judge roles, so it must judge no grant,
+    group or change.
     """
 
     def __init__(
@@ -166,10 +169,12 @@ class AdminRights:
         asserted = policy.directory.assertable(workspace, caller.groups)
         self.asserted_groups = [name for name in asserted if name in index.groups.by_name]
         now = policy.at or datetime.now(UTC)
-        self.current = WorkspaceRights(policy.catalog, index, now, not unsafe_ignore_grants)
+        with_grants = not unsafe_ignore_grants or index.definitions.objects or policy.shared.objects
+        self.current = WorkspaceRights(policy.catalog, index, now, bool(with_grants))
         self._catalog, self._directory = policy.catalog, policy.directory
         self._role_set = member.role_set() if member else None
         self._covered_roles: set[tuple[str, ...]] = set()
+        self._held: dict[Right, datetime | None] = {}
 
     def permanent_rights(self) -> list[Right]:
         """Returns what they can put in a role or a grant, since neither of those has an end."""
@@ -177,13 +182,21 @@ class AdminRights:
 
     def latest_end(self, line: Holding) -> datetime | None:
         """Returns the latest end with which they can give a role or a group, if they can at all."""
+        return self.latest_end_of(self.current.rights([line]).ends.items())
+
+    def latest_end_of(self, rights: Iterable[tuple[Right, datetime]]) -> datetime | None:
         latest = FOREVER
-        for right, end in self.current.rights([line]).ends.items():
-            if (until := self.own.until(right)) is None:
+        for right, end in rights:
+            if (until := self.held_until(right)) is None:
                 return None
             if until < end:
                 latest = min(latest, until)
         return latest
+
+    def held_until(self, right: Right) -> datetime | None:
+        if right not in self._held:  # many roles and members share the same objects
+            self._held[right] = self.own.until(right)
+        return self._held[right]
 
     def is_active(self, user: str) -> bool:
         return self._directory.suspension(self.current.workspace.name, user) is None
@@ -206,7 +219,7 @@ class AdminRights:
     ) -> None:
         """Raises Refused unless they hold each right at least until the end that goes with it."""
         for right, end in rights:
-            if (until := self.own.until(right)) is not None and until >= end:
+            if (until := self.held_until(right)) is not None and until >= end:
                 continue
             if until is not None:
                 lack = refusals.held_for_a_time(self._catalog, self.roles, right, until)
@@ -219,13 +232,13 @@ class AdminRights:
 
     @cached_property
     def own(self) -> Rights:
-        """Their role's permissions within their scopes, and their grants within any allowlist."""
+        """Their roles' permissions within their scopes, and their grants within any allowlist."""
         caller, current, workspace = self.caller, self.current, self.current.workspace
         asserted = (GroupMembership(caller.user, g, workspace.name) for g in self.asserted_groups)
         lines = [*current.lines_of(caller.user), *asserted]
         held = current.rights(lines, current.member_until(lines))
         allowlist = caller.credential.addresses if caller.credential else None
-        own = Rights(self._catalog, current.now)
+        own = Rights(self._catalog, current.now, caller.user)
         for right, end in held.ends.items():
             if right.kind or not self._lack(right.name):
                 for name in within_allowlist(right.kind, right.name, allowlist):
@@ -275,35 +288,90 @@ def _require_role_edits(admin: AdminRights, after: WorkspaceRights, edited: Set[
             admin.require_roles((role,), f"the role {role}")
         gained = ((Right(name), FOREVER) for name in new if name not in old)
         admin.require_rights(gained, f"give it to the role {role}")
+        admin.require_rights(_objects_beyond(after, before, role), f"give it to the role {role}")
 
 
-def _require_given_lines(
-    admin: AdminRights, after: WorkspaceRights, subject: str, given: list[Rule], taken: list[Rule]
-) -> None:
-    """The admin must hold whatever the new lines give beyond the lines that they replace.
+def _objects_beyond(
+    state: WorkspaceRights, other: WorkspaceRights, role: str
+) -> Iterator[tuple[Right, datetime]]:
+    """Yields the objects that a role has in one state, and that nothing replaces in the other.
+
+    A role that comes into being gains all of its objects, even those of rows that were there.
+    """
+    some, others = state.objects(role), other.objects(role)
+    if found := only_in(some, others):
+        yield from state.holding(found).beyond(other.holding(only_in(others, some)))
+
+
+def roles_deprived(admin: AdminRights, after: WorkspaceRights) -> set[str]:
+    """Returns the roles that lose an object which the admin could not give back."""
+    before = admin.current
+    return {
+        role
+        for role in cancellable(before.workspace.roles())
+        if any(admin.held_until(lost) is None for lost, _ in _objects_beyond(before, after, role))
+    }
+
+
+def _require_role_of_peers(admin: AdminRights, after: WorkspaceRights) -> None:
+    """To take from a role what the admin could not give back, all who have it must be peers.
+
+    Otherwise an admin could take a folder away from an owner, who has it by way of a lesser role.
+    """
+    if deprived := roles_deprived(admin, after):
+        for role in sorted(deprived):
+            admin.require_roles((role,), f"the role {role}")
+        for subject in cancellable(sorted(admin.current.workspace.subjects())):
+            if not deprived.isdisjoint(admin.current.roles(subject)):
+                admin.require_peer(subject)
+
+
+class _GivenLines:
+    """The admin must hold whatever new lines give beyond the lines that they replace.
 
     So an admin whose own role ends next week can still demote a permanent Member to Viewer.
     """
-    before = admin.current
-    replaced = before.rights(set(taken).intersection(before.workspace.rules_of([subject])))
-    for line in sorted(given, key=lambda line: line.cells()):
-        action = "give it"
-        if isinstance(line, Membership):
-            action = f"give the role {line.role}"
-        elif isinstance(line, GroupMembership):
-            action = f"put anyone in {GROUP_PREFIX}{line.group}"
-        admin.require_rights(after.rights([line]).beyond(replaced), action)
+
+    def __init__(self, admin: AdminRights, after: WorkspaceRights) -> None:
+        self._admin, self._before, self._after = admin, admin.current, after
+        self._latest_end = cache(self._latest_end_in_place_of)  # a role's members all move alike
+
+    def require(self, subject: str, given: list[Rule], taken: list[Rule]) -> None:
+        replaced = set(taken).intersection(self._before.workspace.rules_of([subject]))
+        had = cache(lambda: self._before.rights(replaced))
+        for line in sorted(given, key=lambda line: line.cells()):
+            action = "give it"
+            if isinstance(line, Membership):
+                if self._is_allowed(line, replaced):
+                    continue
+                action = f"give the role {line.role}"
+            elif isinstance(line, GroupMembership):
+                action = f"put anyone in {GROUP_PREFIX}{line.group}"
+            self._admin.require_rights(self._after.rights([line]).beyond(had()), action)
+
+    def _is_allowed(self, line: Membership, replaced: Iterable[Rule]) -> bool:
+        end = line.until or FOREVER
+        roles = (old for old in replaced if isinstance(old, Membership))
+        lasting = frozenset(old.role for old in roles if (old.until or FOREVER) >= end)
+        latest = self._latest_end(line.role, lasting)
+        return latest is not None and end <= latest
+
+    def _latest_end_in_place_of(self, role: str, replaced: frozenset[str]) -> datetime | None:
+        had = self._before.rights(Membership("", old, "") for old in replaced)
+        return self._admin.latest_end_of(self._after.rights([Membership("", role, "")]).beyond(had))
 
 
-def _require_group_of_peers(admin: AdminRights, group: str, taken: list[Rule]) -> None:
-    """To revoke a group's grant that the admin could not give back, all in it must be peers.
+def _require_group_of_peers(
+    admin: AdminRights, after: WorkspaceRights, group: str, given: list[Rule], taken: list[Rule]
+) -> None:
+    """To take from a group an object that the admin could not give back, all in it must be peers.
 
-    Otherwise an admin could take an address away from an owner by way of a group.
+    Otherwise an admin could take an address away from an owner by way of a group, or of its role.
     """
     before, workspace = admin.current, admin.current.workspace
-    in_force = set(workspace.rules_of([group])).intersection(taken)
-    grants = before.rights(line for line in in_force if isinstance(line, Grant))
-    if any(admin.own.until(right) is None for right in grants.ends):
+    had = before.rights(set(workspace.rules_of([group])).intersection(taken))
+    lost = (right for right, _ in had.beyond(after.rights(given)) if right.kind)
+    if any(admin.held_until(right) is None for right in lost):
         name = group.removeprefix(GROUP_PREFIX)
         for user in sorted(workspace.people):
             if name in Member(workspace, user, (), before.now).groups:
@@ -314,14 +382,16 @@ def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
     """Grants count only for members, so whoever extends a membership gives its grants too."""
     workspace = after.workspace
 
-    def grants_in(lines: Iterable[Rule]) -> list[Right]:
-        return [right for right in after.rights(lines).ends if right.kind]
+    def grants_in(line: Grant | GroupMembership) -> Iterable[Right]:
+        """Leaves out the objects of a group's roles, which never lie dormant."""
+        lines = [line] if isinstance(line, Grant) else after.lines_of(GROUP_PREFIX + line.group)
+        return after.rights(one for one in lines if isinstance(one, Grant)).ends
 
     @cache
     def held_until(group: str) -> datetime:
         """Judges a group once, however many people are in it."""
-        grants = grants_in(workspace.rules_of([GROUP_PREFIX + group]))
-        return min((admin.own.until(grant) or after.now for grant in grants), default=FOREVER)
+        grants = grants_in(GroupMembership("", group, workspace.name))
+        return min((admin.held_until(grant) or after.now for grant in grants), default=FOREVER)
 
     for subject in cancellable(sorted(workspace.subjects())):
         old, new = admin.current.membership_end(subject), after.membership_end(subject)
@@ -330,7 +400,7 @@ def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
             if isinstance(line, Membership) or end <= old:
                 continue
             if isinstance(line, Grant) or held_until(line.group) < end:
-                given = ((grant, end) for grant in grants_in([line]))
+                given = ((grant, end) for grant in grants_in(line))
                 action = f"make {subject} a member"
                 admin.require_rights(given, action, " while it is granted to them")
 

@@ -1,16 +1,21 @@
 """Works out which rights some rules give and until when, to judge an admin's change."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
 
+from rolegate.decision.holders import Holder
 from rolegate.decision.member import Member
+from rolegate.decision.pattern_index import PatternIndex
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import WRITE, Access
 from rolegate.model.catalog import Catalog
 from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.numbers import bounds
+from rolegate.model.personal import USER, expanded
 from rolegate.model.rules import Grant, GroupMembership, Membership, Rule
 
 FOREVER = datetime.max.replace(tzinfo=UTC)
@@ -24,29 +29,72 @@ class Right(NamedTuple):
     access: Access | None = None
 
 
-class Rights:
-    """A set of rights that have not ended, each with the time at which it will."""
+# A role's objects, by the role whose lines give them, and whether those lines are for "*".
+RoleObjects = dict[tuple[str, bool], tuple[Right, ...]]
 
-    def __init__(self, catalog: Catalog, now: datetime) -> None:
+
+class Rights:
+    """A set of rights that have not ended, each with the time at which it will.
+
+    {user} is compared as it is written. Only if these are the rights of one known `user` does
+    "/home/{user}/**" also cover "/home/kim/a".
+    """
+
+    def __init__(self, catalog: Catalog, now: datetime, user: str = "") -> None:
         self.ends: dict[Right, datetime] = {}
         self._catalog = catalog
         self._now = now
+        self._user = user
+        self._personal: dict[tuple[str, str], set[str]] = {}  # by kind and expansion
+        self._ranges: dict[str, list[PatternIndex]] = {}  # by kind, made on first use
 
     def add(self, right: Right, end: datetime) -> None:
         if end > self.ends.get(right, self._now):
             self.ends[right] = end
+            self._ranges.clear()
+            own = self._user and USER in right.name and expanded(right.name, self._user)
+            if own and USER not in own:  # an id such as "a{user}" must not become a pattern
+                self._personal.setdefault((right.kind, own), set()).add(right.name)
 
     def until(self, right: Right) -> datetime | None:
         """Returns until when a right is held, itself or by a wider pattern, or None."""
         if not right.kind:
             return self.ends.get(right)
-        patterns = self._catalog.type_of(right.kind).patterns_over(right.name)
-        over = (Right(p, right.kind, access) for p in patterns for access in (right.access, WRITE))
-        return max(filter(None, map(self.ends.get, over)), default=None)
+        if self.ends.get(right) == FOREVER:
+            return FOREVER
+        type_ = self._catalog.type_of(right.kind)
+        ends = (
+            end
+            for pattern in self._candidates(right)
+            for access in {right.access, WRITE}
+            if (end := self.ends.get(Right(pattern, right.kind, access)))
+            and type_.opens(pattern, right.name, self._user)
+        )
+        return max(ends, default=None)
 
     def beyond(self, other: "Rights") -> Iterator[tuple[Right, datetime]]:
         """Yields the rights that `other` lacks, or has for a shorter time."""
         return ((r, end) for r, end in self.ends.items() if (other.until(r) or self._now) < end)
+
+    def _candidates(self, right: Right) -> set[str]:
+        """Returns the patterns that may open a right, so that no other need be tried."""
+        type_ = self._catalog.type_of(right.kind)
+        if type_.family == "number":
+            low, high = bounds(right.name)
+            return {*filter(None, (one.range_over(low, high) for one in self._indexes(right.kind)))}
+        over = set(type_.patterns_over(right.name))
+        return over.union(*(self._personal.get((right.kind, pattern), ()) for pattern in over))
+
+    def _indexes(self, kind: str) -> list[PatternIndex]:
+        """Indexes ranges by access and end, since an index drops those that lie in another."""
+        if kind not in self._ranges:
+            alike = defaultdict(list)
+            for right, end in self.ends.items():
+                if right.kind == kind:
+                    alike[right.access, end].append(right.name)
+            type_ = self._catalog.type_of(kind)
+            self._ranges[kind] = [PatternIndex(type_, some) for some in alike.values()]
+        return self._ranges[kind]
 
 
 def permissions_of(catalog: Catalog, held: RoleSet) -> tuple[str, ...]:
@@ -66,6 +114,7 @@ class WorkspaceRights:
         self.now = now
         self.permissions = cache(self._permissions)  # many members have the same roles
         self._group_end = cache(self.membership_end)  # and the same groups
+        self._objects_in = cache(_objects_in)  # and many roles include the same one
 
     def rights(self, lines: Iterable[Rule], at_most: datetime = FOREVER) -> Rights:
         """Returns what the lines give. A grant counts here even if its holder is not a member."""
@@ -73,6 +122,20 @@ class WorkspaceRights:
         for line in lines:
             for right, end in self._worth(line):
                 rights.add(right, min(end, at_most))
+        return rights
+
+    def objects(self, role: str) -> RoleObjects:
+        """Returns the objects of a role and of those that it includes, if the role exists."""
+        holders = self.workspace.definitions.role_set((role,)).holders
+        if not (holders and self.permissions((role,))):
+            return {}
+        return {(name, is_shared): self._objects_in(holder) for name, is_shared, holder in holders}
+
+    def holding(self, objects: Iterable[Right]) -> Rights:
+        """Returns these objects as rights that have no end."""
+        rights = Rights(self.catalog, self.now)
+        for right in objects:
+            rights.add(right, FOREVER)
         return rights
 
     def lines_of(self, subject: str) -> Iterable[Rule]:
@@ -110,7 +173,23 @@ class WorkspaceRights:
         if isinstance(line, Grant):
             yield Right(line.pattern, line.kind, line.access), FOREVER
         elif isinstance(line, Membership):
-            yield from ((Right(p), line.until or FOREVER) for p in self.permissions((line.role,)))
+            end = line.until or FOREVER
+            yield from ((Right(p), end) for p in self.permissions((line.role,)))
+            for objects in self.objects(line.role).values():
+                yield from ((right, end) for right in objects)
         elif isinstance(line, GroupMembership):
             its_lines = self.lines_of(GROUP_PREFIX + line.group)
             yield from self.rights(its_lines, line.until or FOREVER).ends.items()
+
+
+def _objects_in(holder: Holder) -> tuple[Right, ...]:
+    return tuple(Right(line.pattern, line.kind, line.access) for line in holder.grants("", ""))
+
+
+def only_in(some: RoleObjects, others: RoleObjects) -> list[Right]:
+    """Returns the objects that a role has by some line in one state, and not in another."""
+    found: list[Right] = []
+    for source, objects in some.items():
+        if (had := others.get(source, ())) != objects:
+            found += sorted(set(objects).difference(had))
+    return found

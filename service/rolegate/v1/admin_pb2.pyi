@@ -32,17 +32,25 @@ class Role(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     PERMISSIONS_FIELD_NUMBER: _builtins.int
     INCLUDES_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
+    OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """A workspace, or "*" for every workspace."""
     name: _builtins.str
     """Without the "role:" prefix."""
+    object_count: _builtins.int
+    """How many grants of its own it has."""
     @_builtins.property
     def permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its own permissions, sorted; "*" stands for all."""
 
     @_builtins.property
     def includes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Roles whose permissions it has too, sorted."""
+        """Roles whose permissions and objects it has too, sorted."""
+
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """The first 10 of its own grants, sorted. ListObjects has them all."""
 
     def __init__(
         self,
@@ -51,10 +59,12 @@ class Role(_message.Message):
         name: _builtins.str = ...,
         permissions: _abc.Iterable[_builtins.str] | None = ...,
         includes: _abc.Iterable[_builtins.str] | None = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        object_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["includes", b"includes", "name", b"name", "permissions", b"permissions", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["includes", b"includes", "name", b"name", "object_count", b"object_count", "objects", b"objects", "permissions", b"permissions", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -150,7 +160,7 @@ Global___CreateRoleResponse: _TypeAlias = CreateRoleResponse  # noqa: Y015
 
 @_typing.final
 class UpdateRoleRequest(_message.Message):
-    """A role's complete new definition."""
+    """A role's complete new permissions and included roles."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1490,7 +1500,7 @@ Global___ListAddressesResponse: _TypeAlias = ListAddressesResponse  # noqa: Y015
 
 @_typing.final
 class ObjectGrant(_message.Message):
-    """An object that is granted to a user or a group."""
+    """An object that is granted to a user, a group or a role."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1499,14 +1509,17 @@ class ObjectGrant(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     OBJECT_FIELD_NUMBER: _builtins.int
     ACCESS_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
     user: _builtins.str
-    """The user, or "group:NAME"."""
+    """The user, "group:NAME" or "role:NAME"."""
     kind: _builtins.str
     """A kind from the catalog's [objects], or "address"."""
     object: _builtins.str
     """An object or a pattern, in its canonical spelling."""
     access: _common_pb2.Access.ValueType
     """The access."""
+    workspace: _builtins.str
+    """The workspace, or "*" for a grant to a role in every workspace."""
     @_builtins.property
     def profile(self) -> _common_pb2.Profile:
         """The user's name and email."""
@@ -1519,10 +1532,11 @@ class ObjectGrant(_message.Message):
         kind: _builtins.str = ...,
         object: _builtins.str = ...,
         access: _common_pb2.Access.ValueType = ...,
+        workspace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "kind", b"kind", "object", b"object", "profile", b"profile", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "kind", b"kind", "object", b"object", "profile", b"profile", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1544,13 +1558,15 @@ class GrantObjectRequest(_message.Message):
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """Required."""
+    """Required. For a role that is defined for "*", it may be "*"."""
     user: _builtins.str
-    """Required. A user, or "group:NAME"."""
+    """Required. A user, "group:NAME", or "role:NAME" for all who have that role."""
     kind: _builtins.str
-    """Required. A kind from the catalog's [objects], or "address"."""
+    """Required. A kind from the catalog's [objects] or, except for a role, "address"."""
     object: _builtins.str
-    """Required. An object or a pattern of the kind's type, such as "/projects/**"."""
+    """Required. An object or a pattern of the kind's type, such as "/home/{user}/**".
+    It is stored in its canonical spelling, so "<=500" becomes "0..500".
+    """
     access: _common_pb2.Access.ValueType
     """Required."""
     actor: _builtins.str
@@ -1627,9 +1643,9 @@ class RevokeObjectRequest(_message.Message):
     IF_REVISION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """Required."""
+    """Required. For a role it may be "*". Naming one workspace leaves a grant for "*"."""
     user: _builtins.str
-    """Required. A user, or "group:NAME"."""
+    """Required. A user, "group:NAME" or "role:NAME"."""
     kind: _builtins.str
     """Required. A kind from the catalog's [objects], or "address"."""
     object: _builtins.str
@@ -1705,9 +1721,9 @@ class ListObjectsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
-    """Required."""
+    """Required. A workspace, or "*" for only the grants to roles in every workspace."""
     user: _builtins.str
-    """If set, only the grants to this user or "group:NAME" itself."""
+    """If set, only the grants to this user, "group:NAME" or "role:NAME" itself."""
     search: _builtins.str
     """If set, only grants whose pattern holds this text, in any letter case."""
     page_size: _builtins.int
@@ -1751,7 +1767,7 @@ class ListObjectsResponse(_message.Message):
     """Empty on the last page."""
     @_builtins.property
     def objects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectGrant]:
-        """Sorted by user, kind and object."""
+        """Sorted by user, kind, object and workspace."""
 
     def __init__(
         self,

@@ -48,6 +48,12 @@ class AdminServiceStub:
     - They can give only the permissions, addresses and objects that they hold,
     for no longer than they hold them. They can change only a member, group or
     role whose permissions lie within their own.
+    - They hold an object as a check would judge it, so "/srv/**" does not let
+    them grant a protected "/srv/payroll/**". Their roles' objects count.
+    - Giving, including or creating a role gives its objects too. There, {user}
+    stands for the same person on both sides, and is not filled in.
+    - They can take from a group or a role an object that they do not hold only
+    if they could change everyone who has it that way.
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
@@ -376,6 +382,12 @@ class AdminServiceServicer:
     - They can give only the permissions, addresses and objects that they hold,
     for no longer than they hold them. They can change only a member, group or
     role whose permissions lie within their own.
+    - They hold an object as a check would judge it, so "/srv/**" does not let
+    them grant a protected "/srv/payroll/**". Their roles' objects count.
+    - Giving, including or creating a role gives its objects too. There, {user}
+    stands for the same person on both sides, and is not filled in.
+    - They can take from a group or a role an object that they do not hold only
+    if they could change everyone who has it that way.
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
@@ -448,16 +460,17 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UpdateRole(self, request, context):
-        """Replaces a role's definition for a workspace, or for "*".
+        """Replaces a role's permissions and included roles, for a workspace or for "*".
+        Its objects stay; GrantObject and RevokeObject change those.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteRole(self, request, context):
-        """Deletes a role, and moves its members to another. For a role that is defined
-        for "*", naming one workspace deletes only what that workspace added; every
-        such addition must go before the role itself.
+        """Deletes a role with its objects, and moves its members to another. For a role
+        that is defined for "*", naming one workspace deletes only what that workspace
+        added. Added permissions and included roles must go before the role itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -664,7 +677,8 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GrantObject(self, request, context):
-        """Sets a user's or group's access to an object, replacing any other access to it.
+        """Sets a user's, group's or role's access to an object, replacing any other access
+        to it. For a role, this and RevokeObject need the task "roles".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -679,7 +693,7 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListObjects(self, request, context):
-        """A workspace's grants of every kind, "address" included.
+        """A workspace's grants of every kind, "address" included, and those to roles for "*".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -1108,6 +1122,12 @@ class AdminService:
     - They can give only the permissions, addresses and objects that they hold,
     for no longer than they hold them. They can change only a member, group or
     role whose permissions lie within their own.
+    - They hold an object as a check would judge it, so "/srv/**" does not let
+    them grant a protected "/srv/payroll/**". Their roles' objects count.
+    - Giving, including or creating a role gives its objects too. There, {user}
+    stands for the same person on both sides, and is not filled in.
+    - They can take from a group or a role an object that they do not hold only
+    if they could change everyone who has it that way.
     - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, add and remove 50,000 lines, and

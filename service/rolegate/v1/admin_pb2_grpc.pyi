@@ -49,6 +49,12 @@ class AdminServiceStub:
       - They can give only the permissions, addresses and objects that they hold,
         for no longer than they hold them. They can change only a member, group or
         role whose permissions lie within their own.
+      - They hold an object as a check would judge it, so "/srv/**" does not let
+        them grant a protected "/srv/payroll/**". Their roles' objects count.
+      - Giving, including or creating a role gives its objects too. There, {user}
+        stands for the same person on both sides, and is not filled in.
+      - They can take from a group or a role an object that they do not hold only
+        if they could change everyone who has it that way.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
@@ -107,11 +113,13 @@ class AdminServiceStub:
     CreateRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CreateRoleRequest, _admin_pb2.CreateRoleResponse]
     """Defines a role. Its name must be free wherever the role will apply."""
     UpdateRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UpdateRoleRequest, _admin_pb2.UpdateRoleResponse]
-    """Replaces a role's definition for a workspace, or for "*"."""
+    """Replaces a role's permissions and included roles, for a workspace or for "*".
+    Its objects stay; GrantObject and RevokeObject change those.
+    """
     DeleteRole: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DeleteRoleRequest, _admin_pb2.DeleteRoleResponse]
-    """Deletes a role, and moves its members to another. For a role that is defined
-    for "*", naming one workspace deletes only what that workspace added; every
-    such addition must go before the role itself.
+    """Deletes a role with its objects, and moves its members to another. For a role
+    that is defined for "*", naming one workspace deletes only what that workspace
+    added. Added permissions and included roles must go before the role itself.
     """
     ListRoles: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]
     """The role definitions that apply in a workspace."""
@@ -196,13 +204,15 @@ class AdminServiceStub:
     ListAddresses: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListAddressesRequest, _admin_pb2.ListAddressesResponse]
     """A workspace's address grants."""
     GrantObject: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GrantObjectRequest, _admin_pb2.GrantObjectResponse]
-    """Sets a user's or group's access to an object, replacing any other access to it."""
+    """Sets a user's, group's or role's access to an object, replacing any other access
+    to it. For a role, this and RevokeObject need the task "roles".
+    """
     RevokeObject: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeObjectRequest, _admin_pb2.RevokeObjectResponse]
     """Removes one grant, even of a kind that has left the catalog. A wider grant
     that covers the object stays.
     """
     ListObjects: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]
-    """A workspace's grants of every kind, "address" included."""
+    """A workspace's grants of every kind, "address" included, and those to roles for "*"."""
     ListCredentials: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.ListCredentialsRequest, _workspace_pb2.ListCredentialsResponse]
     """The keys and apps that reach a workspace. An app's other workspaces are not shown."""
     RevokeCredential: _grpc.UnaryUnaryMultiCallable[_workspace_pb2.RevokeCredentialRequest, _workspace_pb2.RevokeCredentialResponse]
@@ -267,6 +277,12 @@ class AdminServiceAsyncStub(AdminServiceStub):
       - They can give only the permissions, addresses and objects that they hold,
         for no longer than they hold them. They can change only a member, group or
         role whose permissions lie within their own.
+      - They hold an object as a check would judge it, so "/srv/**" does not let
+        them grant a protected "/srv/payroll/**". Their roles' objects count.
+      - Giving, including or creating a role gives its objects too. There, {user}
+        stands for the same person on both sides, and is not filled in.
+      - They can take from a group or a role an object that they do not hold only
+        if they could change everyone who has it that way.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
@@ -322,11 +338,13 @@ class AdminServiceAsyncStub(AdminServiceStub):
     CreateRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.CreateRoleRequest, _admin_pb2.CreateRoleResponse]  # type: ignore[assignment]
     """Defines a role. Its name must be free wherever the role will apply."""
     UpdateRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.UpdateRoleRequest, _admin_pb2.UpdateRoleResponse]  # type: ignore[assignment]
-    """Replaces a role's definition for a workspace, or for "*"."""
+    """Replaces a role's permissions and included roles, for a workspace or for "*".
+    Its objects stay; GrantObject and RevokeObject change those.
+    """
     DeleteRole: _aio.UnaryUnaryMultiCallable[_admin_pb2.DeleteRoleRequest, _admin_pb2.DeleteRoleResponse]  # type: ignore[assignment]
-    """Deletes a role, and moves its members to another. For a role that is defined
-    for "*", naming one workspace deletes only what that workspace added; every
-    such addition must go before the role itself.
+    """Deletes a role with its objects, and moves its members to another. For a role
+    that is defined for "*", naming one workspace deletes only what that workspace
+    added. Added permissions and included roles must go before the role itself.
     """
     ListRoles: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRolesRequest, _admin_pb2.ListRolesResponse]  # type: ignore[assignment]
     """The role definitions that apply in a workspace."""
@@ -411,13 +429,15 @@ class AdminServiceAsyncStub(AdminServiceStub):
     ListAddresses: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListAddressesRequest, _admin_pb2.ListAddressesResponse]  # type: ignore[assignment]
     """A workspace's address grants."""
     GrantObject: _aio.UnaryUnaryMultiCallable[_admin_pb2.GrantObjectRequest, _admin_pb2.GrantObjectResponse]  # type: ignore[assignment]
-    """Sets a user's or group's access to an object, replacing any other access to it."""
+    """Sets a user's, group's or role's access to an object, replacing any other access
+    to it. For a role, this and RevokeObject need the task "roles".
+    """
     RevokeObject: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeObjectRequest, _admin_pb2.RevokeObjectResponse]  # type: ignore[assignment]
     """Removes one grant, even of a kind that has left the catalog. A wider grant
     that covers the object stays.
     """
     ListObjects: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListObjectsRequest, _admin_pb2.ListObjectsResponse]  # type: ignore[assignment]
-    """A workspace's grants of every kind, "address" included."""
+    """A workspace's grants of every kind, "address" included, and those to roles for "*"."""
     ListCredentials: _aio.UnaryUnaryMultiCallable[_workspace_pb2.ListCredentialsRequest, _workspace_pb2.ListCredentialsResponse]  # type: ignore[assignment]
     """The keys and apps that reach a workspace. An app's other workspaces are not shown."""
     RevokeCredential: _aio.UnaryUnaryMultiCallable[_workspace_pb2.RevokeCredentialRequest, _workspace_pb2.RevokeCredentialResponse]  # type: ignore[assignment]
@@ -481,6 +501,12 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
       - They can give only the permissions, addresses and objects that they hold,
         for no longer than they hold them. They can change only a member, group or
         role whose permissions lie within their own.
+      - They hold an object as a check would judge it, so "/srv/**" does not let
+        them grant a protected "/srv/payroll/**". Their roles' objects count.
+      - Giving, including or creating a role gives its objects too. There, {user}
+        stands for the same person on both sides, and is not filled in.
+      - They can take from a group or a role an object that they do not hold only
+        if they could change everyone who has it that way.
       - A workspace that has a permanent holder of `owner_role` keeps one.
 
     Such a request may have 1,000 items in a list, add and remove 50,000 lines, and
@@ -564,7 +590,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.UpdateRoleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.UpdateRoleResponse, _abc.Awaitable[_admin_pb2.UpdateRoleResponse]]:
-        """Replaces a role's definition for a workspace, or for "*"."""
+        """Replaces a role's permissions and included roles, for a workspace or for "*".
+        Its objects stay; GrantObject and RevokeObject change those.
+        """
 
     @_abc_1.abstractmethod
     def DeleteRole(
@@ -572,9 +600,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.DeleteRoleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DeleteRoleResponse, _abc.Awaitable[_admin_pb2.DeleteRoleResponse]]:
-        """Deletes a role, and moves its members to another. For a role that is defined
-        for "*", naming one workspace deletes only what that workspace added; every
-        such addition must go before the role itself.
+        """Deletes a role with its objects, and moves its members to another. For a role
+        that is defined for "*", naming one workspace deletes only what that workspace
+        added. Added permissions and included roles must go before the role itself.
         """
 
     @_abc_1.abstractmethod
@@ -821,7 +849,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.GrantObjectRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.GrantObjectResponse, _abc.Awaitable[_admin_pb2.GrantObjectResponse]]:
-        """Sets a user's or group's access to an object, replacing any other access to it."""
+        """Sets a user's, group's or role's access to an object, replacing any other access
+        to it. For a role, this and RevokeObject need the task "roles".
+        """
 
     @_abc_1.abstractmethod
     def RevokeObject(
@@ -839,7 +869,7 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ListObjectsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ListObjectsResponse, _abc.Awaitable[_admin_pb2.ListObjectsResponse]]:
-        """A workspace's grants of every kind, "address" included."""
+        """A workspace's grants of every kind, "address" included, and those to roles for "*"."""
 
     @_abc_1.abstractmethod
     def ListCredentials(

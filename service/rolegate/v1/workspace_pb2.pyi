@@ -592,7 +592,7 @@ class GetAdminAccessRequest(_message.Message):
     """Required."""
     omit_grants: _builtins.bool
     """Leaves `objects` and `groups` empty, so that the cost does not grow with the
-    caller's grants.
+    caller's grants, unless some role has objects.
     """
     @_builtins.property
     def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -654,19 +654,27 @@ class ObjectKind(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
+    PROTECTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"address", or a kind from the catalog's [objects]."""
     type: _builtins.str
-    """"address", "path", "name" or "url"."""
+    """Its type in the catalog, such as "address", "path", "name", "url" or "number"."""
+    @_builtins.property
+    def protected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With "view": its protected patterns, the first 1,000. Only a grant that equals one,
+        or lies inside it, opens what it matches or lets an admin hand that on.
+        """
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         type: _builtins.str = ...,
+        protected: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "protected", b"protected", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -691,6 +699,7 @@ class GetAdminAccessResponse(_message.Message):
     KINDS_FIELD_NUMBER: _builtins.int
     UNKNOWN_WORKSPACE_FIELD_NUMBER: _builtins.int
     WORKSPACE_SUSPENDED_FIELD_NUMBER: _builtins.int
+    HAS_APPROVALS_FIELD_NUMBER: _builtins.int
     rules_from_files: _builtins.bool
     """Rules come from files, so no RPC can change them."""
     policy_folder: _builtins.str
@@ -705,13 +714,17 @@ class GetAdminAccessResponse(_message.Message):
     """The whole workspace is suspended. Only the admin token is told so, since any
     other caller is refused.
     """
+    has_approvals: _builtins.bool
+    """Some entry of the catalog needs a second person's approval."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The caller's tasks, among "view", "members", "roles", "credentials", "audit" and "delete"."""
 
     @_builtins.property
     def roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Givable]:
-        """With "view": the roles whose permissions lie within the caller's own, sorted."""
+        """With "view": the roles whose permissions and objects lie within the caller's own,
+        sorted.
+        """
 
     @_builtins.property
     def permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -719,8 +732,9 @@ class GetAdminAccessResponse(_message.Message):
 
     @_builtins.property
     def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
-        """With "members": the patterns that they may grant, or anything narrower. The
-        first 1,000, sorted.
+        """With "members" or "roles": the patterns that they may grant, or anything narrower
+        that enters no further protection. The first 1,000, sorted. A pattern with {user}
+        may be granted as it is, or with the caller's own id in that place.
         """
 
     @_builtins.property
@@ -753,10 +767,11 @@ class GetAdminAccessResponse(_message.Message):
         kinds: _abc.Iterable[Global___ObjectKind] | None = ...,
         unknown_workspace: _builtins.bool = ...,
         workspace_suspended: _builtins.bool = ...,
+        has_approvals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "groups", b"groups", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "unknown_workspace", b"unknown_workspace", "workspace_noun", b"workspace_noun", "workspace_suspended", b"workspace_suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "groups", b"groups", "has_approvals", b"has_approvals", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "unknown_workspace", b"unknown_workspace", "workspace_noun", b"workspace_noun", "workspace_suspended", b"workspace_suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -108,6 +108,8 @@ def read_change(request: ChangeRequest) -> Change:
         return _read_switch(request)
     if isinstance(request, _RoleRequest):
         return _read_role_change(request)
+    if isinstance(request, _AddressRequest | _ObjectRequest):
+        return _read_grant_change(request)
     workspace = names.workspace(request.workspace)
     if isinstance(request, workspace_pb2.CreateWorkspaceRequest):
         owner = names.user(request.owner)
@@ -125,12 +127,24 @@ def read_change(request: ChangeRequest) -> Change:
             return members.AddGroupMember(workspace, user, group, _read_group_end(request))
         case pb.RemoveGroupMemberRequest():
             return members.RemoveGroupMember(workspace, user, names.group(request.group))
-        case pb.GrantAddressRequest() | pb.GrantObjectRequest():
-            kind, pattern = _read_pattern(*_granted(request))
-            access = messages.read_access(request.access)
-            return members.SetGrant(workspace, user, kind, pattern, access)
-        case pb.RevokeAddressRequest() | pb.RevokeObjectRequest():
-            return members.SetGrant(workspace, user, *_read_pattern(*_granted(request)), None)
+
+
+def _read_grant_change(request: _AddressRequest | _ObjectRequest) -> Change:
+    to_role = request.user.startswith(names.ROLE_PREFIX)
+    workspace = (names.workspace_or_any if to_role else names.workspace)(request.workspace)
+    grantee, (kind, pattern) = read_grantee(request.user), _read_pattern(*_granted(request))
+    access = None
+    if isinstance(request, pb.GrantAddressRequest | pb.GrantObjectRequest):
+        access = messages.read_access(request.access)
+    change = roles.SetRoleGrant if to_role else members.SetGrant
+    return change(workspace, grantee, kind, pattern, access)
+
+
+def read_grantee(text: str) -> str:
+    """Validates a user, "group:NAME" or "role:NAME"."""
+    if text.startswith(names.ROLE_PREFIX):
+        return names.ROLE_PREFIX + names.role(text.removeprefix(names.ROLE_PREFIX))
+    return names.user(text)
 
 
 def _read_roles(request: pb.SetMemberRequest) -> dict[str, End]:

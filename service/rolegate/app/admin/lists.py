@@ -12,6 +12,7 @@ from itertools import chain, groupby, islice, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+from rolegate.app.admin.changes import read_grantee
 from rolegate.app.admin.gate import Gate
 from rolegate.app.admin.suspensions import SOURCE_NUMBERS
 from rolegate.app.context import CallContext
@@ -21,21 +22,31 @@ from rolegate.decision.directory import Directory
 from rolegate.decision.holders import NO_HOLDER, Holder, key_of
 from rolegate.decision.member import is_member
 from rolegate.decision.partial import PolicyView
+from rolegate.decision.roster import fold
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import limits, names
+from rolegate.model.addresses import Access
 from rolegate.model.cancellation import cancellable
 from rolegate.model.errors import FailedPrecondition, Malformed
-from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import EVERYWHERE, DirectoryLink
-from rolegate.model.rules import GroupMembership, Inclusion, Membership, PermissionGrant, has_ended
+from rolegate.model.rules import (
+    Definition,
+    GroupMembership,
+    Inclusion,
+    Membership,
+    PermissionGrant,
+    RoleGrant,
+    has_ended,
+)
 from rolegate.store.sql import profiles
 from rolegate.store.sql.database import Database
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1 import common_pb2, suspension_pb2, workspace_pb2
 
-_GRANTS_SHOWN = 10  # for each member or group in a list
+_GRANTS_SHOWN = 10  # for each member, group or role in a list
 
 _T = TypeVar("_T")
 _GROUP = attrgetter("group")
@@ -133,13 +144,13 @@ class Lists:
     async def ListAddresses(
         self, request: pb.ListAddressesRequest, context: CallContext
     ) -> pb.ListAddressesResponse:
-        page, (revision, workspace) = Page(request), await self._workspace(request, context)
+        page, (policy, workspace) = Page(request), await self._workspace(request, context)
         last_user, _, last_address = page.after.partition("\t")
 
         def answer() -> pb.ListAddressesResponse:
             keys = workspace.grant_index.addresses(request.user, (last_user, ADDRESS, last_address))
             found, token = page.cut(keys, lambda key: f"{key[0]}\t{key[2]}")
-            response = pb.ListAddressesResponse(revision=revision, next_page_token=token)
+            response = pb.ListAddressesResponse(revision=policy.revision, next_page_token=token)
             for key in found:
                 response.addresses.add(user=key[0], address=key[2], access=_access(workspace, *key))
             return response
@@ -149,16 +160,28 @@ class Lists:
     async def ListObjects(
         self, request: pb.ListObjectsRequest, context: CallContext
     ) -> pb.ListObjectsResponse:
-        page, (revision, workspace) = Page(request), await self._workspace(request, context)
-        search, after = read_search(request.search), tuple(page.after.split("\t", 2))
+        name, page = names.workspace_or_any(request.workspace), Page(request)
+        only, workspace = request.user and read_grantee(request.user), None
+        if name == ANY or only.startswith(ROLE_PREFIX):
+            policy = await self._gate.policy(request, context, "view")
+        else:
+            policy, workspace = await self._workspace(request, context)
+        search, after = read_search(request.search), tuple(page.after.split("\t"))
 
         def answer() -> pb.ListObjectsResponse:
-            keys = workspace.grant_index.grants(request.user, search, after)
-            found, token = page.cut(keys, "\t".join)
-            response = pb.ListObjectsResponse(revision=revision, next_page_token=token)
-            for user, kind, pattern in found:
-                access = _access(workspace, user, kind, pattern)
-                response.objects.add(user=user, kind=kind, object=pattern, access=access)
+            to_roles = _role_grants(policy, name)
+            later = (
+                k for k in to_roles if k > after and only in ("", k[0]) and search in fold(k[2])
+            )
+            to_people = workspace.grant_index.grants(only, search, after) if workspace else ()
+            found, token = page.cut(merge(to_people, sorted(later)), "\t".join)
+            response = pb.ListObjectsResponse(revision=policy.revision, next_page_token=token)
+            for key in found:
+                grant = response.objects.add(user=key[0], kind=key[1], object=key[2])
+                if key in to_roles:
+                    grant.workspace, grant.access = key[3], ACCESS_NUMBERS[to_roles[key]]
+                elif workspace:
+                    grant.workspace, grant.access = name, _access(workspace, *key)
             return response
 
         return await self._gate.in_thread(answer)
@@ -226,14 +249,14 @@ class Lists:
 
     async def _workspace(
         self, request: pb.ListAddressesRequest | pb.ListObjectsRequest, context: CallContext
-    ) -> tuple[str, Workspace]:
-        """Returns the revision, and the workspace's rules for the request's user or for all."""
+    ) -> tuple[PolicyView, Workspace]:
+        """Returns the policy, and the workspace's rules for the request's user or for all."""
         workspace = names.workspace(request.workspace)
         if request.user:
             policy = await self._gate.policy(request, context, "view", names.user(request.user))
-            return policy.revision, policy.workspace_for(workspace, request.user)
+            return policy, policy.workspace_for(workspace, request.user)
         policy = await self._gate.whole_workspace(request, context, "view")
-        return policy.revision, policy.workspace(workspace)
+        return policy, policy.workspace(workspace)
 
 
 def _merged(by_id: Iterable[str], named: Iterable[str]) -> Iterator[tuple[str, bool]]:
@@ -244,7 +267,7 @@ def _merged(by_id: Iterable[str], named: Iterable[str]) -> Iterator[tuple[str, b
 
 def _roles(policy: PolicyView, workspace: str, page: Page) -> tuple[list[pb.Role], str]:
     lines = defaultdict(list)
-    for where in {names.ANY, workspace}:
+    for where in {ANY, workspace}:
         for rule in policy.definitions(where):
             lines[f"{rule.role}\t{where}"].append(rule)
     keys, token = page.of(lines, str)
@@ -256,7 +279,22 @@ def _roles(policy: PolicyView, workspace: str, page: Page) -> tuple[list[pb.Role
                 role.includes.append(rule.included)
             elif isinstance(rule, PermissionGrant):
                 role.permissions.append(rule.permission)
+        objects = _highest(some)
+        for (_, kind, pattern, _), access in islice(objects.items(), _GRANTS_SHOWN):
+            role.objects.add(kind=kind, object=pattern, access=ACCESS_NUMBERS[access])
+        role.object_count = len(objects)
     return roles, token
+
+
+def _role_grants(policy: PolicyView, workspace: str) -> dict[tuple[str, ...], Access]:
+    """Returns the grants to roles that apply in a workspace, as `_highest` does."""
+    return _highest(chain.from_iterable(map(policy.definitions, {ANY, workspace})))
+
+
+def _highest(lines: Iterable[Definition]) -> dict[tuple[str, ...], Access]:
+    """Maps each "role:NAME", kind, pattern and workspace to its access. "write" is sorted last."""
+    grants = (line for line in lines if isinstance(line, RoleGrant))
+    return {(ROLE_PREFIX + g.role, g.kind, g.pattern, g.workspace): g.access for g in grants}
 
 
 def _suspended_by(

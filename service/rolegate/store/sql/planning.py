@@ -9,7 +9,13 @@ import sqlalchemy as sa
 
 from rolegate.analysis.catalog_changes import catalog_changes
 from rolegate.analysis.merge import Base, Side, merge_catalogs, merge_rules
-from rolegate.analysis.shared_change import Clash, Objection, SharedChange, with_new_permission
+from rolegate.analysis.shared_change import (
+    Clash,
+    Objection,
+    SharedChange,
+    roles_defined,
+    with_new_permission,
+)
 from rolegate.decision.compiler import compile_policy, recompile
 from rolegate.decision.policy import Policy
 from rolegate.formats import switches
@@ -19,7 +25,7 @@ from rolegate.model.errors import Conflict
 from rolegate.model.events import Event, InvalidRow
 from rolegate.model.names import ANY, quoted
 from rolegate.model.problems import InvalidPolicy, Problem, errors_in
-from rolegate.model.rules import Definition, Rule, line_of
+from rolegate.model.rules import Rule, line_of
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.credentials import renames
 from rolegate.store.parsed_policy import ParsedPolicy
@@ -253,7 +259,7 @@ def plan_apply(
         if differing or catalog != folder.catalog:
             rules = filter(differing.holds, wanted)
             after = recompile(after, differing, rules, after.revision, catalog)
-        own = {(r.workspace, r.role) for r in theirs["workspaces"] if isinstance(r, Definition)}
+        own = roles_defined(theirs["workspaces"])
         clashes = [c for c in change.clashes(merged["workspaces"]) if (c.workspace, c.role) in own]
         # A new role in the folder can also clash with a shared role that only the database has.
         new = [rule for rule in merged["workspaces"] if rule not in had]

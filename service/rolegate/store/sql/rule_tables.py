@@ -38,6 +38,7 @@ from rolegate.store.sql import directory
 from rolegate.store.sql.schema import RULE_USER, RULE_WORKSPACE, RULES, catalogs, chunks, in_bulk
 
 TABLES: dict[Model, str] = {model: table.name for model, table in RULES.items()}
+DEFINING: tuple[Model, ...] = ("roles", "objects")  # those that have lines about roles
 NO_POLICY = "the database holds no policy yet; load one with `rolegate apply`"
 
 # Above this many rules we insert in bulk, since the adapter takes a statement for each row.
@@ -105,7 +106,7 @@ def read_selected_rules(
     rules = read_selected(connection, others, models).rules
     for some in chunks(roles):
         where = RULE_WORKSPACE.in_([*map(_value, some)]), RULE_USER == ROLE_LINES
-        rules |= read_rules(connection, *where, models=["roles"])
+        rules |= read_rules(connection, *where, models=[m for m in DEFINING if m in models])
     return rules
 
 

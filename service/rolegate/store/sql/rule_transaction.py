@@ -150,9 +150,12 @@ class RuleTransaction:
 
     def definition_of(self, role: str, workspace: str) -> set[Rule]:
         self.read.add(workspace, ROLE_LINES)
-        # Given the bare column, SQLite puts its value into RULE_USER, which then matches no index.
-        own = RULE_USER == ROLE_LINES, _V0 + "" == ROLE_PREFIX + role
-        return self._read("roles", *own, *_applying_in(workspace))
+        return self._read("roles", *_of_role(role), *_applying_in(workspace))
+
+    def objects_of(self, role: str, workspace: str) -> set[Rule]:
+        self.read.add(workspace, ROLE_LINES)
+        here = [] if workspace == ANY else [RULE_WORKSPACE == workspace]
+        return self._read("objects", *_of_role(role), *here)
 
     def holdings_of(self, subject: str, workspace: str) -> set[Holding]:
         self.read.add(workspace, subject)
@@ -160,8 +163,11 @@ class RuleTransaction:
         return {line for line in lines if isinstance(line, Holding)}
 
     def grants_of(self, subject: str, workspace: str, kind: str, *patterns: str) -> set[Rule]:
-        self.read.add(workspace, subject)
-        whose = _about(subject, workspace)
+        is_role = subject.startswith(ROLE_PREFIX)
+        self.read.add(workspace, ROLE_LINES if is_role else subject)
+        whose: Collection[_Where] = _about(subject, workspace)
+        if is_role:
+            whose = RULE_WORKSPACE == workspace, *_of_role(subject.removeprefix(ROLE_PREFIX))
         if kind == ADDRESS:
             return self._read("addresses", *whose, _V2.in_(patterns))
         return self._read("objects", *whose, _V2 == kind, _V3.in_(patterns))
@@ -212,8 +218,8 @@ class RuleTransaction:
 
     def roles_everywhere(self, *, with_members: bool) -> PartialPolicy:
         where = [] if with_members else [RULE_USER == ROLE_LINES]
-        policy = compile_policy(self.catalog, self._read("roles", *where), enforcers())
-        return PartialPolicy(policy, Selection())
+        lines = self._read("roles", *where) | self._read("objects", RULE_USER == ROLE_LINES)
+        return PartialPolicy(compile_policy(self.catalog, lines, enforcers()), Selection())
 
     def _read(self, model: Model, *where: _Where) -> set[Rule]:
         return self._noted(rule_tables.read_rules(self._connection, *where, models=[model]))
@@ -225,6 +231,11 @@ class RuleTransaction:
 
 def _about(subject: str, workspace: str) -> tuple[_Where, _Where]:
     return RULE_WORKSPACE == workspace, RULE_USER == subject
+
+
+def _of_role(role: str) -> tuple[_Where, _Where]:
+    # Given the bare column, SQLite puts its value into RULE_USER, which then matches no index.
+    return RULE_USER == ROLE_LINES, _V0 + "" == ROLE_PREFIX + role
 
 
 def _applying_in(workspace: str) -> list[_Where]:

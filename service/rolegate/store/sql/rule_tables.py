@@ -1,7 +1,8 @@
 """Reads and writes the rows of the Casbin adapter's tables, and reads the stored catalog.
 
 Rows are read cell by cell. The adapter's own loader joins the columns and splits them again, which
-would read a user "eve, admin, victim" as three cells.
+would read a user "eve, admin, victim" as three cells. So that others can still use that loader,
+such a name is stored `escaped`.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -20,7 +21,7 @@ from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import Malformed, Outage
-from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.names import ANY, GROUP_PREFIX, escaped, unescaped
 from rolegate.model.problems import InvalidPolicy, Problem
 from rolegate.model.rules import (
     MODELS,
@@ -28,9 +29,9 @@ from rolegate.model.rules import (
     GroupMembership,
     Model,
     Rule,
-    line_of,
     model_of,
     parse_rule,
+    stored_cells,
 )
 from rolegate.model.selection import ROLE_LINES, Selection
 from rolegate.store.shipped import enforcers
@@ -72,7 +73,7 @@ def read_rows(connection: sa.Connection, *where: _Where, models: Iterable[Model]
         found = connection.execute(query, execution_options=options)
         for workspace, user, number, *cells in cancellable(found):
             if isinstance(rule := _parse(model, number, cells), Problem):
-                rows.unreadable.append(UnreadableRow(workspace, user, rule))
+                rows.unreadable.append(UnreadableRow(workspace, unescaped(user), rule))
             else:
                 rows.rules[rule] = number
     return rows
@@ -91,7 +92,9 @@ def read_selected(
     whole = [_value(workspace) for workspace, users in selection.items() if users is None]
     parts = [read(RULE_WORKSPACE.in_(some)) for some in chunks(whole)]
     for workspace, users in selection.items():
-        for some in chunks([*map(_value, users or ())]):
+        # A row that should have been escaped is read too, to be reported.
+        spellings = {*(users or ()), *(escaped(one) for one in users or () if isinstance(one, str))}
+        for some in chunks([*map(_value, spellings)]):
             parts.append(read(RULE_WORKSPACE == _value(workspace), RULE_USER.in_(some)))
     rules = {rule: number for part in parts for rule, number in part.rules.items()}
     return Rows(rules, [row for part in parts for row in part.unreadable])
@@ -177,10 +180,11 @@ def _parse(model: Model, number: int, cells: list[Any]) -> Rule | Problem:
     try:
         if not all(type(cell) is str for cell in cells):
             raise BadRule("a cell is NULL or not text", "fill it in, or delete the row")
-        rule = parse_rule(model, cells)
+        rule = parse_rule(model, [*map(unescaped, cells)])
         # Stock Casbin would not match another spelling, and the adapter could not remove it.
-        if list(rule.cells()) != cells:
-            raise BadRule("the row is not in its canonical spelling", f"write {line_of(rule)}")
+        if (canonical := stored_cells(rule)) != cells:
+            fix = f"write {', '.join(canonical)}"
+            raise BadRule("the row is not in its canonical spelling", fix)
     except Malformed as error:
         text = printable(", ".join(map(str, cells)), 200)
         fix = error.fix if isinstance(error, BadRule) else ""
@@ -208,7 +212,7 @@ def add_rules(connection: sa.Connection, rules: Collection[Rule]) -> None:
         _insert_many(connection, rules)
         return
     for rule in rules:
-        kind, *values = rule.cells()
+        kind, *values = stored_cells(rule)
         _adapter(connection, model_of(rule)).add_policy(kind, kind, values)
 
 
@@ -228,7 +232,7 @@ def _insert_many(connection: sa.Connection, rules: Collection[Rule]) -> None:
         columns = table.c.keys()[1:]
         for some in chunks([rule for rule in rules if model_of(rule) == model]):
             # Every row names every column, since SQLAlchemy goes by the first, and "g2" is wider.
-            rows = [dict(zip_longest(columns, rule.cells())) for rule in some]
+            rows = [dict(zip_longest(columns, stored_cells(rule))) for rule in some]
             if connection.dialect.name == "sqlite":
                 connection.execute(in_bulk(table.insert()), rows)
                 continue

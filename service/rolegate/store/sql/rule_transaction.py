@@ -13,7 +13,7 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.events import Event, InvalidRow
-from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, escaped
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import Fact, InGroup, Profile
 from rolegate.model.problems import Problem
@@ -170,15 +170,15 @@ class RuleTransaction:
             whose = RULE_WORKSPACE == workspace, *_of_role(subject.removeprefix(ROLE_PREFIX))
         if kind == ADDRESS:
             return self._read("addresses", *whose, _V2.in_(patterns))
-        return self._read("objects", *whose, _V2 == kind, _V3.in_(patterns))
+        return self._read("objects", *whose, _V2 == kind, _V3.in_([*map(escaped, patterns)]))
 
     def links_to(
         self, targets: Collection[str], workspace: str, among: Collection[str] | None = None
     ) -> set[Rule]:
         self.read[workspace] = None
-        where = _V1.in_(targets), *_applying_in(workspace)
+        where = _V1.in_([*map(escaped, targets)]), *_applying_in(workspace)
         if among and len(among) <= _MOST_NAMED:
-            return self._read("roles", *where, RULE_USER.in_(among))
+            return self._read("roles", *where, RULE_USER.in_([*map(escaped, among)]))
         if (key := (frozenset(targets), workspace)) not in self._links:
             self._links[key] = self._read("roles", *where)
         return self._links[key].copy()
@@ -230,7 +230,7 @@ class RuleTransaction:
 
 
 def _about(subject: str, workspace: str) -> tuple[_Where, _Where]:
-    return RULE_WORKSPACE == workspace, RULE_USER == subject
+    return RULE_WORKSPACE == workspace, RULE_USER == escaped(subject)
 
 
 def _of_role(role: str) -> tuple[_Where, _Where]:

@@ -16,8 +16,8 @@ _DIGITS = 15  # a decimal with this many survives the trip through a float
 # No sign but "-", exponent, separator or leading zero, since servers disagree on those.
 _PLAIN = re.compile(r"-?(?:0|[1-9][0-9]{0,15})(?:\.[0-9]{1,30})?").fullmatch
 _RANGE = re.compile(r"(?:(?:<=|\u2264)|(?P<low>[^.\s]\S*?)\s*\.\.)\s*(?P<high>\S+)").fullmatch
-# "1.000" is a thousand to half of the world.
-_GROUPED = re.compile(r"(?<![0-9.])[1-9][0-9]{0,2}\.[0-9]{3}$").search
+# Half of the world reads "1.250" as a thousand and more, so a pattern spells it "1.2500".
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}").fullmatch
 _EVERY = Decimal("-Infinity"), Decimal("Infinity")
 
 
@@ -50,11 +50,12 @@ def pattern(text: str) -> str:
             f"{quoted(text)} is not a number, LOW..HIGH, <=HIGH or *; "
             f"write plain digits, at most {_DIGITS}, with a dot before any decimals"
         )
-    if doubtful := next((end for end in written if _GROUPED(end) and end.endswith("00")), None):
-        meant = f"{doubtful.replace('.', '')} or {number(doubtful)}"
+    if doubtful := next(filter(_GROUPED, written), None):
+        meant = f"{doubtful.replace('.', '')} or {doubtful}0"
         raise Malformed(f"{quoted(doubtful)} could be read in two ways; write {meant}")
     if Decimal(low) > Decimal(high):
         raise Malformed(f"{quoted(text)} holds no number, since {low} is above {high}")
+    low, high = (f"{end}0" if _GROUPED(end) else end for end in (low, high))
     return low if low == high else f"{low}..{high}"
 
 

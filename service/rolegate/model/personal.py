@@ -10,7 +10,7 @@ USER = "{user}"
 
 _PLAIN = re.compile(r"[A-Za-z0-9_@|+-](?:[A-Za-z0-9_.@|+-]*+(?<!\.))?").fullmatch
 # A server might decode, expand, cut or trim such an id, and so reach someone else's folder.
-_AMBIGUOUS = re.compile(r"""[%$*?\[{;#]|^["'~]|[."']$""").search
+_AMBIGUOUS = re.compile(r"""[%$*?\[{;#,]|^["'~]|[."']$""").search
 
 
 def expanded(pattern: str, user: str) -> str | None:

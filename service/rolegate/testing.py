@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from inspect import isawaitable
 from typing import Any, TypeVar, cast
 
 from rolegate import client
@@ -36,9 +37,10 @@ def acting_as(
 ) -> Iterator[Call]:
     """Makes `current_call()` work in the block, as if `user` had called a tool in `workspace`.
 
-    The call's `require…` methods ask the engine's policy. This does not check that `user` may call
-    any tool; use `engine.check` for that. Raises `Refused` for someone who is suspended, and for a
-    key or an app that may not be used in the workspace. `unsafe_add_anyone` is as for `protect`.
+    The call's `require…`, `can` and `filter` ask the engine's policy. This does not check that
+    `user` may call any tool; use `engine.check` for that. Raises `Refused` for someone who is
+    suspended, and for a key or an app that may not be used in the workspace. `unsafe_add_anyone` is
+    as for `protect`.
     """
     caller = client.Caller(user) if isinstance(user, str) else user
     actor = Requester(caller, workspace, CallerState(caller), adds_anyone=unsafe_add_anyone is True)
@@ -50,9 +52,9 @@ def acting_as(
 
 
 class _DirectCall(Call):
-    def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
+    def _block_on(self, ask: Callable[..., Coroutine[None, None, _T]], *given: Any) -> _T:
         """Uses a thread of its own, since a test may have no event loop, or be blocking it."""
-        _blocking(require(*given))
+        return _blocking(ask(*given))
 
 
 class _HandlerChecks:
@@ -61,6 +63,14 @@ class _HandlerChecks:
     def __init__(self, engine: Engine | AsyncEngine) -> None:
         self._engine = engine
         self.admin, self.call = engine.admin, engine._call  # for `current_call().admin`
+
+    async def can(self, *question: Any, **options: Any) -> Any:
+        answer = self._engine.can(*question, **options)
+        return await answer if isawaitable(answer) else answer
+
+    async def filter(self, *question: Any) -> Any:
+        answer = self._engine.filter(*question)
+        return await answer if isawaitable(answer) else answer
 
     async def check(
         self,

@@ -134,7 +134,7 @@ async def test_each_check_is_logged_and_counted_once(connect, observed, tool, ar
 
 async def test_a_missing_address_is_asked_about_at_most_twice(connect, tapped):
     target, checks = tapped
-    for arguments, asked in (({"from": None}, 1), (MAIL | {"from": None}, 2)):
+    for arguments, asked in (({}, 1), ({"from": None}, 2), (MAIL | {"from": None}, 2)):
         checks.clear()
         refusal = (await send(connect(target), arguments=arguments)).refusal
         assert (refusal.code, len(checks)) == ("address_required", asked)

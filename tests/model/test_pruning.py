@@ -2,6 +2,7 @@
 
 from collections import Counter
 from copy import deepcopy
+from decimal import Decimal
 from random import Random
 
 from rolegate.app import answers
@@ -26,10 +27,12 @@ SECRET = "Confidential"
 KINDS = {
     "address": ("address", "*@a.example", ["1@a.example", "Al <2@A.example>"]),
     "file": ("path", "/a/**", ["/a", "/a/b/"]),
-    "ticket": ("name", "*", ["a/b", 7, 7.0, -0.0, 2**53 - 1]),
+    "ticket": ("name", "*", ["a/b", 7, 7.0, -0.0, 2**53 - 1, True, False]),
+    "amount": ("number", "0..500", [500, 0.1, "499.99", Decimal("12.50")]),
     "site": ("url", "https://a.example", ["https://a.example/b"]),
 }
 ODD = [
+    *map(Decimal, ["500.00000000000000001", "NaN", "1E+400", "1E-400"]),
     *[None, True, False, "", [], {}, [None], [[]], [{}], 1.5, 2**53, 10**400, 1e308, float("nan")],
     *["1@b.example", "/b", "/a/../b", "https://b.example", '["/a"]', "/a/\ud800", "/a/\0"],
     *["/a/" + "b" * (LONGEST_VALUE - extra) for extra in (3, 2)],
@@ -37,6 +40,7 @@ ODD = [
     *(["/a"] * (MOST_VALUES - fewer) + ["/b"] for fewer in (0, 1)),
     [[[[[[[[[[[[["/a"]]]]]]]]]]]]],
 ]
+EITHER = {"invalid_object", "object_required"}
 RULES = {PermissionGrant("A", "*", "x"), Membership("ana", "A", "acme")} | {
     Grant("ana", "acme", kind, pattern, "write") for kind, (_, pattern, _) in KINDS.items()
 }
@@ -83,13 +87,19 @@ def merged(ours, theirs):
     return theirs | {key: merged(held, theirs.get(key)) for key, held in ours.items()}
 
 
-def whole(policy, arguments):
-    return decide(policy, Request(Caller("ana"), "acme", "use", arguments, selectors=None))
+def ends_and_goes_on(tree):
+    return bool(tree.holds_value and tree.below) or any(map(ends_and_goes_on, tree.below.values()))
 
 
-def pruned(policy, arguments, bindings):
+def whole(policy, arguments, drops):
+    request = Request(Caller("ana"), "acme", "use", arguments, selectors=None, drops_empty=drops)
+    return decide(policy, request)
+
+
+def pruned(policy, arguments, drops, bindings):
     """As a client asks, which may remember the selectors of an earlier catalog."""
-    message = bindings.request(Check(ClientCaller("ana"), "acme", "use", arguments, (), ()))
+    check = Check(ClientCaller("ana"), "acme", "use", arguments, (), (), drops_empty=drops)
+    message = bindings.request(check)
     for _ in range(2):
         sent = message.SerializeToString()
         assert SECRET.encode() not in sent
@@ -103,9 +113,11 @@ def verdict(ask, *arguments):
     try:
         decision = ask(*arguments)
     except Malformed:
-        return "malformed"
+        return "malformed", ()
     # Only one twin key is sent, so of two that are both refused, either may be named.
-    return "allowed" if decision.allowed else decision.refusal.code.replace("address", "object")
+    if decision.allowed:
+        return "allowed", decision.request.empty
+    return decision.refusal.code.replace("address", "object"), ()
 
 
 def test_pruning_and_protobuf_never_change_a_verdict_nor_send_what_is_not_bound():
@@ -115,11 +127,14 @@ def test_pruning_and_protobuf_never_change_a_verdict_nor_send_what_is_not_bound(
         tool, bindings = some_tool(random := Random(seed)), Bindings()
         policy = build(Catalog({"x": "X"}, {"use": tool}, objects=types), RULES)
         for _ in range(15):
-            arguments = some_arguments(random, tool)
-            expected = verdict(whole, policy, arguments)
-            assert verdict(pruned, policy, arguments, bindings) == expected, (seed, tool)
+            call = policy, some_arguments(random, tool), random.random() < 0.5
+            expected, empty = verdict(whole, *call)
+            found = verdict(pruned, *call, bindings)
+            # Where one selector ends and another goes on, the stand-in {} is refused by either.
+            if not (ends_and_goes_on(tool.tree) and {expected, found[0]} == EITHER):
+                assert found == (expected, empty), (seed, tool)
             if expected != "allowed":
-                stale = verdict(pruned, policy, arguments, deepcopy(earlier))
+                stale, _ = verdict(pruned, *call, deepcopy(earlier))
                 assert stale != "allowed", (seed, tool)
             seen[expected] += 1
         earlier = bindings

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import compress
 
 from rolegate.analysis.subjects import entries_of
 from rolegate.app import messages
-from rolegate.decision.decide import caller_refusal
+from rolegate.decision.decide import caller_refusal, granted_among
 from rolegate.decision.identity import Listing, ListingCache, identify
 from rolegate.decision.partial import PolicyView
 from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import Decision
+from rolegate.model.request import ObjectAccess
 from rolegate.v1 import policy_pb2 as pb
 
 
@@ -25,8 +27,23 @@ def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvok
     response.revision = decision.revision
     if request.empty and request.drops_empty:
         response.empty_selectors.extend(request.empty)
+    if request.preliminary:
+        response.preliminary = True
     if decision.refusal is not None:
         messages.write_refusal(response.refusal, decision.refusal)
+    return response
+
+
+def filtered(policy: PolicyView, caller: Caller, request: pb.FilterRequest) -> pb.FilterResponse:
+    kind, access = request.kind, messages.read_access(request.access)
+    objects = (ObjectAccess(kind, value, access) for value in request.values)
+    refusal, granted = granted_among(policy, caller, request.workspace, objects)
+    response = pb.FilterResponse(user=caller.user, revision=policy.revision)
+    if refusal:
+        messages.write_refusal(response.refusal, refusal)
+    else:
+        policy.catalog.type_of(kind)  # a misspelled kind is an error even with no values
+        response.values.extend(compress(request.values, granted))
     return response
 
 

@@ -91,7 +91,7 @@ def request_of(
     kind: Kind | None,
 ) -> Request:
     if not name:
-        raise Malformed("tool is empty")
+        raise Malformed(f"{'permission' if kind == 'permission' else 'tool'} is empty")
     if kind is None:
         raise Malformed("kind is unknown")
     if len(objects) > limits.RESOLVED_OBJECTS:
@@ -107,18 +107,20 @@ def request_of(
 
 def read_check(message: policy_pb2.CheckInvokeRequest) -> Request:
     resolved, objects = message.resolved_addresses, message.resolved_objects
+    # A list that is long enough to be refused is cut, unless an approver may have to see it all.
+    most = None if message.all_arguments else limits.OBJECTS + 1
     request = request_of(
         read_caller(message.caller),
         message.workspace,
         message.tool,
-        _read_arguments(message.arguments) if _check_has(message, "arguments") else {},
+        _read_arguments(message.arguments, most) if _check_has(message, "arguments") else {},
         [(entry.address, read_access(entry.access)) for entry in resolved] if resolved else (),
         _read_objects(objects[: limits.RESOLVED_OBJECTS + 1]) if objects else (),
         KINDS_BY_NUMBER.get(message.kind),
     )
     request.pruned, request.confirmed = message.pruned, message.confirmed
     request.audit_only, request.probe = message.audit_only, message.probe
-    request.drops_empty = message.drops_empty
+    request.drops_empty, request.preliminary = message.drops_empty, message.preliminary
     if message.recheck:
         request.recheck = request.approved = True
     if call_id := message.call_id:
@@ -171,27 +173,27 @@ def read_access(number: common_pb2.Access.ValueType) -> Access:
     return _ACCESS[number]
 
 
-def _read_arguments(arguments: Struct) -> dict[str, object]:
+def _read_arguments(arguments: Struct, most: int | None) -> dict[str, object]:
     fields, values = arguments.fields, {}
     for name in fields:
-        values[name] = fields[name].string_value or _value(fields[name])
+        values[name] = fields[name].string_value or _value(fields[name], most)
     return values
 
 
-def _value(value: Value) -> object:
-    """Converts a Value to JSON's types. It cuts a list that is long enough to be refused."""
+def _value(value: Value, most: int | None) -> object:
+    """Converts a Value to JSON's types. It keeps the first `most` items of each list."""
     match value.WhichOneof("kind"):
         case "string_value":
             return ""
         case "number_value":
             return value.number_value
         case "struct_value":
-            return _read_arguments(value.struct_value)
+            return _read_arguments(value.struct_value, most)
         case "null_value" | None:
             return None
         case "list_value":
-            items = value.list_value.values[: limits.OBJECTS + 1]
-            return [item.string_value or _value(item) for item in items]
+            items = value.list_value.values[:most]
+            return [item.string_value or _value(item, most) for item in items]
     return value.bool_value
 
 

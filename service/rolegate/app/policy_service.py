@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 
+from rolegate.analysis.subjects import entries_of
 from rolegate.app import answers, messages
 from rolegate.app.checks import Checks, Outcome, is_final, read_each
 from rolegate.app.context import CallContext
@@ -16,6 +17,7 @@ from rolegate.store.concurrency import Threads
 from rolegate.v1 import policy_pb2 as pb
 
 _MOST_INLINE = 300  # workspaces and grants that WhoAmI may look at on the event loop
+_MOST_FILTERED_INLINE, _MOST_BYTES_INLINE = 50, 4096
 
 
 class PolicyService:
@@ -23,6 +25,7 @@ class PolicyService:
         self._checks = checks
         # Tool lists wait for WhoAmI, so it does not queue behind an admin's questions.
         self._threads = Threads(2, "identity")
+        self._filtering = Threads(2, "filter")
 
     async def CheckInvoke(
         self, request: pb.CheckInvokeRequest, context: CallContext
@@ -46,6 +49,34 @@ class PolicyService:
             else:
                 error = pb.CheckError(code=outcome.code, message=str(outcome))
                 add(allowed=False, revision=policy.revision, error=error)
+        return response
+
+    async def Can(self, request: pb.CanRequest, context: CallContext) -> pb.CanResponse:
+        check = pb.CheckInvokeRequest(
+            caller=request.caller,
+            workspace=request.workspace,
+            kind=pb.KIND_PERMISSION,
+            tool=request.permission,
+            resolved_objects=request.objects[: limits.RESOLVED_OBJECTS + 1],
+            call_id=request.call_id,
+        )
+        answer = await self.CheckInvoke(check, context)
+        return pb.CanResponse(
+            allowed=answer.allowed,
+            refusal=None if answer.allowed else answer.refusal,
+            user=answer.user,
+            revision=answer.revision,
+        )
+
+    async def Filter(self, request: pb.FilterRequest, context: CallContext) -> pb.FilterResponse:
+        if (count := len(request.values)) > limits.OBJECTS:
+            raise Malformed(f"values are over the limit of {limits.OBJECTS:,}")
+        started, caller = perf_counter(), messages.read_caller(request.caller)
+        policy, caller = await self._checks.snapshot(caller, request.workspace, context.deadline)
+        answer = partial(answers.filtered, policy, caller, request)
+        is_small = count <= _MOST_FILTERED_INLINE and request.ByteSize() <= _MOST_BYTES_INLINE
+        response = answer() if is_small else await self._filtering.run(answer)
+        self._checks.trace("Filter", context, started, policy)
         return response
 
     async def ReportOutcome(
@@ -80,7 +111,12 @@ class PolicyService:
     ) -> pb.ListPermissionsResponse:
         started = perf_counter()
         policy = await self._checks.catalog_snapshot(context.deadline)
-        permissions = answers.permissions(policy.catalog, policy.catalog.permissions)
+        names = list(policy.catalog.permissions)
+        if prefix := request.entry_prefix:
+            entries = (entry for _, entry in entries_of(policy.catalog) if not entry.disabled)
+            needed = {name for e in entries if e.name.startswith(prefix) for name in e.requires}
+            names = [name for name in names if name in needed]
+        permissions = answers.permissions(policy.catalog, names)
         response = pb.ListPermissionsResponse(permissions=permissions)
         self._checks.trace("ListPermissions", context, started, policy)
         return response

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping
 from datetime import datetime
 from functools import partial, wraps
 from inspect import isawaitable
@@ -13,6 +13,7 @@ import grpc
 
 from rolegate.client import requests
 from rolegate.client.blocking import blocking
+from rolegate.client.objects import Object, in_requests, object_text
 from rolegate.client.paging import all_pages
 from rolegate.client.requests import Access, Caller, Check, Decision, Kind, access_number, describe
 from rolegate.client.workspace_admin import AsyncWorkspaceAdmin, WorkspaceAdmin, _aware, _names
@@ -31,6 +32,7 @@ from rolegate.v1.common_pb2 import AddressAccess, ObjectAccess
 from rolegate.v1.workspace_pb2 import CreateWorkspaceRequest, ListWorkspacesRequest, Workspace
 
 _P = ParamSpec("_P")
+_Object = TypeVar("_Object", bound=Object)
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
@@ -59,7 +61,7 @@ class _Methods(ABC):
 
 
 class _BlockingCheck(_Methods):
-    """Only `check` is written in its blocking form, since a coroutine would slow an `Engine`."""
+    """Only checks are written in blocking form, since a coroutine would slow an `Engine`."""
 
     def check(
         self,
@@ -75,17 +77,28 @@ class _BlockingCheck(_Methods):
         audit_only: bool = False,
         call_id: str = "",
         probe: bool = False,
+        recheck: bool = False,
+        preliminary: bool = False,
+        drops_empty: bool = False,
         timeout: float | None = None,
     ) -> Decision:
         """Decides whether the caller may run this tool. A refusal is returned, not raised.
 
-        arguments: all of the call's arguments. Only those that the catalog binds are sent.
+        An allowed check counts towards the tool's limit, and uses up the call's approval.
+
+        arguments: all of the call's arguments. Only those that the catalog binds are sent, unless
+            the tool can need approval.
         resolved: (address, "read" or "write") pairs that the handler looked up itself.
         resolved_objects: (kind, object, "read" or "write") triples that it looked up itself.
         confirmed: the person has agreed to this very call.
         audit_only: marks the check as a dry run in the decision log.
         call_id: ties the checks of one call together in the decision log.
-        probe: the answer only decides what to show, so the check is not logged.
+        probe: the answer only decides what to show, so the check is neither logged nor counted.
+        recheck: an earlier check allowed this very call, so this one uses up nothing.
+        preliminary: you may yet refuse the call yourself. For a tool with a limit or an approval,
+            this is then a probe, and the decision is `preliminary`: check again before it runs.
+        drops_empty: an optional argument that is "" counts as absent. You must remove each that
+            the decision's `empty_selectors` finds before the tool runs.
         """
         check = Check(
             caller,
@@ -99,7 +112,31 @@ class _BlockingCheck(_Methods):
             audit_only,
             call_id,
             probe,
+            recheck,
+            preliminary,
+            drops_empty,
         )
+        decision: Decision = self._decide(check, timeout)
+        return decision
+
+    def can(
+        self,
+        caller: Caller,
+        workspace: str,
+        permission: str,
+        objects: Iterable[tuple[str, Object, Access]] = (),
+        *,
+        call_id: str = "",
+        timeout: float | None = None,
+    ) -> Decision:
+        """Decides whether the caller has a permission, for code that is no tool, such as a route.
+
+        objects: up to 100 (kind, value, "read" or "write") triples that must be granted too.
+        call_id: the id of the check in the decision log.
+        """
+        with requests.sendable():
+            texts = [(kind, object_text(value), access) for kind, value, access in objects]
+        check = Check(caller, workspace, permission, None, (), texts, "permission", call_id=call_id)
         decision: Decision = self._decide(check, timeout)
         return decision
 
@@ -107,7 +144,7 @@ class _BlockingCheck(_Methods):
 def _awaitable(
     check: Callable[Concatenate[Any, _P], Decision],
 ) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, Decision]]:
-    """Returns the async form of `check`, with the same signature and docstring."""
+    """Returns the async form of `check` or `can`, with the same signature and docstring."""
 
     @wraps(check)
     async def run(*arguments: Any, **keywords: Any) -> Decision:
@@ -125,6 +162,36 @@ class AsyncMethods(_Methods):
     admin: admin_pb2_grpc.AdminServiceAsyncStub
 
     check = _awaitable(_BlockingCheck.check)
+    can = _awaitable(_BlockingCheck.can)
+
+    async def filter(
+        self,
+        caller: Caller,
+        workspace: str,
+        kind: str,
+        values: Iterable[_Object],
+        access: Access,
+        *,
+        timeout: float | None = None,
+    ) -> list[_Object]:
+        """Returns the values that are granted to the caller, as they were given and in order.
+
+        It tests no permission or scope, so ask `can` first. Nothing is logged. Each request takes
+        up to 1,000 values, and has its own `timeout`.
+        """
+        if isinstance(values, str):
+            raise TypeError("`values` is a list, not one string")
+        given = [(value, object_text(value)) for value in values]
+        granted, wanted = set[str](), access_number(access)
+        for part in in_requests(dict.fromkeys(text for _, text in given)):
+            request = describe(
+                pb.FilterRequest, caller, workspace, kind=kind, values=part, access=wanted
+            )
+            response = await self._call(self.policy.Filter, request, timeout)
+            if response.HasField("refusal"):
+                return []
+            granted.update(response.values)
+        return [value for value, text in given if text in granted]
 
     async def list_tools(
         self, caller: Caller, workspace: str, *, timeout: float | None = None
@@ -363,6 +430,7 @@ class AsyncMethods(_Methods):
 class BlockingMethods(_BlockingCheck):
     """The base of `Client` and `Engine`."""
 
+    filter = blocking(AsyncMethods.filter)
     list_tools = blocking(AsyncMethods.list_tools)
     who_am_i = blocking(AsyncMethods.who_am_i)
     report_outcome = blocking(AsyncMethods.report_outcome)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
@@ -10,17 +10,29 @@ from typing import Any, Literal, TypeVar
 from google.protobuf.message_factory import GetMessageClass
 
 from rolegate.client.errors import InvalidRequest
+from rolegate.common.exact_json import exact_json
 from rolegate.common.selectors import Tree
 from rolegate.v1 import admin_pb2, common_pb2
 from rolegate.v1 import policy_pb2 as pb
 
-Kind = Literal["tool", "prompt", "resource"]
+Kind = Literal["tool", "prompt", "resource", "permission"]
 Access = Literal["read", "write"]
 Resolved = Iterable[tuple[str, Access]]
 ResolvedObjects = Iterable[tuple[str, str, Access]]
-_About = TypeVar("_About", pb.ListAllowedToolsRequest, pb.WhoAmIRequest, pb.ReportOutcomeRequest)
+_About = TypeVar(
+    "_About",
+    pb.ListAllowedToolsRequest,
+    pb.WhoAmIRequest,
+    pb.ReportOutcomeRequest,
+    pb.FilterRequest,
+)
 
-KIND_NUMBERS = {"tool": pb.KIND_UNSPECIFIED, "prompt": pb.KIND_PROMPT, "resource": pb.KIND_RESOURCE}
+KIND_NUMBERS = {
+    "tool": pb.KIND_UNSPECIFIED,
+    "prompt": pb.KIND_PROMPT,
+    "resource": pb.KIND_RESOURCE,
+    "permission": pb.KIND_PERMISSION,
+}
 _ACCESS = {"read": common_pb2.ACCESS_READ, "write": common_pb2.ACCESS_WRITE}
 _ADMIN_METHODS = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
 _MAX_REMEMBERED = 10_000
@@ -64,15 +76,30 @@ class Caller(_Readable):
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """A verdict, which is true only if the call is allowed. Otherwise `refusal` says why."""
+    """A verdict, which is true only if the call is allowed. Otherwise `refusal` says why.
+
+    `empty_selectors` and `preliminary` are set only if the check asked for them; see `check`.
+    """
 
     allowed: bool
     refusal: pb.Refusal | None
     user: str
     revision: str
+    empty_selectors: tuple[str, ...] = ()
+    preliminary: bool = False
 
     def __bool__(self) -> bool:
         return self.allowed
+
+    @property
+    def retry_after(self) -> float:
+        """For `rate_limited`, the seconds until the limit allows another call. Otherwise 0."""
+        return self.refusal.retry_after.ToNanoseconds() / 1e9 if self.refusal else 0
+
+    @property
+    def approval_id(self) -> str:
+        """For `approval_required` and `approval_denied`, the id of the call. Otherwise ""."""
+        return self.refusal.approval_id if self.refusal else ""
 
 
 @lru_cache(maxsize=1024)  # a frozen value is slow to make, and safe to share
@@ -82,11 +109,12 @@ def allowed_decision(user: str, revision: str) -> Decision:
 
 def read_decision(response: pb.CheckInvokeResponse) -> Decision:
     """Returns the verdict. Raises InvalidRequest if the service found the check malformed."""
-    if response.allowed:
-        return Decision(True, None, response.user, response.revision)
-    if response.HasField("error"):
+    allowed = response.allowed
+    if not allowed and response.HasField("error"):
         raise InvalidRequest(response.error.message)
-    return Decision(False, response.refusal, response.user, response.revision)
+    refusal = None if allowed else response.refusal
+    empty = tuple(selectors) if (selectors := response.empty_selectors) else ()
+    return Decision(allowed, refusal, response.user, response.revision, empty, response.preliminary)
 
 
 @dataclass(slots=True)
@@ -104,26 +132,43 @@ class Check:
     audit_only: bool = False
     call_id: str = ""
     probe: bool = False
+    recheck: bool = False
+    preliminary: bool = False
+    drops_empty: bool = False
 
 
 class _Bound:
-    """The arguments of one tool that the catalog binds, and that a check must therefore send."""
+    """The arguments that a check of one tool must send.
 
-    def __init__(self, addresses: Iterable[str] = (), selectors: Iterable[str] = ()) -> None:
+    They are those that the catalog binds or, if a call can need `approval`, all of them.
+    """
+
+    def __init__(
+        self, addresses: Iterable[str] = (), selectors: Iterable[str] = (), approval: bool = False
+    ) -> None:
         self.addresses, self.selectors = frozenset(addresses), tuple(selectors)
+        self.approval = approval
         self.tree = Tree.of(self.selectors, self.addresses)
 
     def fill(self, request: pb.CheckInvokeRequest, given: Mapping[str, object]) -> None:
+        if self.approval and not request.recheck:
+            # If they cannot all be sent, the service may still refuse the call for another reason.
+            with suppress(ValueError):
+                request.arguments.update(exact_json(given))
+                request.all_arguments = True
+                return
+        kept: dict[str, Any] = {}
         if self.tree.below:
             # An absent address is sent as null, so that the service does not ask for it again.
-            kept: dict[str, Any] = dict.fromkeys(self.addresses) | self.tree.prune(given)
+            kept = dict.fromkeys(self.addresses) | self.tree.prune(given)
             request.arguments.update(kept)
-        for name, value in given.items():
-            if value is not None and name not in self.addresses:
-                request.pruned = True
-                request.selectors.extend(self.selectors)
-                return
-        request.all_arguments = True
+        if given.keys() <= self.addresses and kept == given:
+            request.all_arguments = True
+            return
+        request.pruned = True
+        if self.selectors:
+            request.selectors.extend(self.selectors)
+            request.exact_booleans = True
 
 
 _UNBOUND = _Bound()
@@ -157,6 +202,12 @@ class Bindings:
         request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
         if check.probe is True:
             request.probe = True
+        if check.recheck is True:
+            request.recheck = True
+        if check.preliminary is True:
+            request.preliminary = True
+        if check.drops_empty is True:
+            request.drops_empty = True
         if check.arguments is not None:
             self._bound.get((request.kind, check.tool), _UNBOUND).fill(request, check.arguments)
         request.traceparent = _traceparent()
@@ -168,14 +219,27 @@ class Bindings:
         response: pb.CheckInvokeResponse,
         arguments: Mapping[str, object] | None,
     ) -> bool:
-        """Adds the arguments that the service asked for. Returns whether to ask again."""
+        """Adds the arguments that the service asked for. Returns whether to ask again.
+
+        Raises InvalidRequest if it asked for all of them, and they cannot be sent as they are.
+        """
         refusal = response.refusal
-        if not arguments or refusal.reason not in _ASKS_FOR_ARGUMENTS:
+        if arguments is None or refusal.reason not in _ASKS_FOR_ARGUMENTS:
             return False
-        bound = self._remember(request.kind, request.tool, refusal.arguments, refusal.selectors)
-        sent = all(name in request.arguments.fields for name in bound.addresses)
-        if not request.pruned or (sent and set(request.selectors).issuperset(bound.selectors)):
+        bound = self._remember(
+            request.kind, request.tool, refusal.arguments, refusal.selectors, refusal.all_arguments
+        )
+        if not request.pruned:
             return False
+        if bound.approval and not request.recheck:
+            try:
+                exact_json(arguments)
+            except ValueError as error:
+                raise InvalidRequest(str(error)) from None
+        else:
+            sent = all(name in request.arguments.fields for name in bound.addresses)
+            if sent and set(request.selectors).issuperset(bound.selectors):
+                return False
         request.ClearField("arguments")
         request.ClearField("selectors")
         request.ClearField("pruned")
@@ -185,16 +249,20 @@ class Bindings:
     def learn(self, listed: pb.ListAllowedToolsResponse) -> None:
         for kind, entries in (("tool", listed.tools), ("prompt", listed.prompts)):
             for entry in entries:
-                self._remember(
-                    KIND_NUMBERS[kind], entry.name, entry.address_arguments, entry.selectors
-                )
+                needs = entry.address_arguments, entry.selectors, entry.approval
+                self._remember(KIND_NUMBERS[kind], entry.name, *needs)
 
     def _remember(
-        self, kind: int, tool: str, addresses: Iterable[str], selectors: Iterable[str]
+        self,
+        kind: int,
+        tool: str,
+        addresses: Iterable[str],
+        selectors: Iterable[str],
+        approval: bool,
     ) -> _Bound:
         if len(self._bound) >= _MAX_REMEMBERED:
             self._bound.clear()
-        bound = self._bound[kind, tool] = _bound(tuple(addresses), tuple(selectors))
+        bound = self._bound[kind, tool] = _bound(tuple(addresses), tuple(selectors), approval)
         return bound
 
 

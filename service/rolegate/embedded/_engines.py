@@ -25,6 +25,7 @@ from google.protobuf.message_factory import GetMessageClass
 from rolegate.app.application import ACCOUNT_SERVICE, ADMIN_SERVICE, OAUTH_SERVICE, POLICY_SERVICE
 from rolegate.app.context import CallContext
 from rolegate.app.logs.common import DATABASE, log_settings
+from rolegate.app.webhook import Webhook
 from rolegate.client import Decision, InvalidRequest, RolegateError, Unavailable
 from rolegate.client.channel import DEFAULT_TIMEOUT
 from rolegate.client.methods import AsyncMethods, BlockingMethods
@@ -60,6 +61,7 @@ class _BaseEngine(ABC):
         decision_log: str | PathLike[str] | None = None,
         decision_log_objects: bool = False,
         decision_retention_days: int | None = None,
+        webhook: Webhook | None = None,
     ) -> None:
         if rules not in ("files", "database"):
             raise ValueError('`rules` is "files" or "database"')
@@ -74,6 +76,8 @@ class _BaseEngine(ABC):
             raise ValueError('rules="database" needs a `database`')
         if decision_log == DATABASE and database is None:
             raise ValueError('the decision log "database" needs a `database`')
+        if webhook is not None and not isinstance(webhook, Webhook):
+            raise TypeError("`webhook` is a Webhook(url, secret)")
         if rules == "database" and policies is not None:
             log.warning("the policy folder is not read, since the rules are in the database")
         # Symlinks are kept, since an admin may change the policy by pointing one elsewhere.
@@ -86,7 +90,7 @@ class _BaseEngine(ABC):
             self._decision_log = log_settings(target, decision_log_objects, decision_retention_days)
         except Error as error:
             raise ValueError(str(error)) from None
-        self._timeout = timeout
+        self._timeout, self._webhook = timeout, webhook
         self._lock = threading.Lock()
         self._open: tuple[Runtime, weakref.finalize[[], _BaseEngine]] | None = None
         self._runtime()
@@ -97,7 +101,9 @@ class _BaseEngine(ABC):
             with self._lock:
                 if (opened := self._open) is None:
                     stores = self._policies, self._database, self._decision_log
-                    runtime = Runtime(*stores, needs_policy=self._needs_policy)
+                    runtime = Runtime(
+                        *stores, needs_policy=self._needs_policy, webhook=self._webhook
+                    )
                     opened = self._open = runtime, weakref.finalize(self, runtime.stop)
         runtime = opened[0]
         if getpid() != runtime.process:  # a child lacks the thread, and shares the connections
@@ -159,6 +165,7 @@ class Engine(_BaseEngine, BlockingMethods):
         The string "database" keeps decisions in `database` instead.
     decision_log_objects: also log the addresses and objects of allowed calls.
     decision_retention_days: how long the database keeps a decision. The default is 30.
+    webhook: where to announce each call that starts to wait for approval.
 
     Raises `RolegateError` if the policy is invalid, or the database or the log cannot be used.
     """

@@ -24,10 +24,9 @@ from rolegate.app.messages import call_id_of, caller_of, request_of, write_refus
 from rolegate.app.webhook import Webhook, WebhookSender
 from rolegate.client import Caller, Decision
 from rolegate.client.errors import AdminRefused, RolegateError, Unavailable, error_of
-from rolegate.client.requests import Check, allowed_decision
+from rolegate.client.requests import KIND_NUMBERS, Check, allowed_decision
 from rolegate.model import callers
 from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.catalog import KINDS
 from rolegate.model.decision import Refused
 from rolegate.model.errors import Error, Malformed, Outage
 from rolegate.model.problems import InvalidPolicy
@@ -182,7 +181,7 @@ def read_request(check: Check) -> Request:
         "".join((check.workspace, check.tool)).encode()
         who = getattr(caller, "_as_read", None) or _read_caller(caller)
         given = dict(arguments or ())
-        kind = check.kind if check.kind in KINDS else None
+        kind = check.kind if check.kind in KIND_NUMBERS else None
         request = request_of(who, check.workspace, check.tool, given, addresses, objects, kind)
         if check.call_id:
             request.call_id = call_id_of(check.call_id)
@@ -190,7 +189,9 @@ def read_request(check: Check) -> Request:
         raise Malformed(f"the check cannot be read: {error}") from None
     request.selectors = () if arguments is None else None
     request.confirmed, request.audit_only = check.confirmed is True, check.audit_only is True
-    request.probe = check.probe is True
+    request.probe, request.preliminary = check.probe is True, check.preliminary is True
+    request.recheck = request.approved = check.recheck is True
+    request.drops_empty = check.drops_empty is True
     return request
 
 
@@ -219,7 +220,10 @@ def client_decision(outcome: Outcome) -> Decision:
     """Returns the verdict as a client would. Raises the outcome if it is an error."""
     if isinstance(outcome, Malformed):
         raise outcome
-    if outcome.refusal is None:
-        return allowed_decision(outcome.request.caller.user, outcome.revision)
-    write_refusal(refusal := Refusal(), outcome.refusal)
-    return Decision(False, refusal, outcome.request.caller.user, outcome.revision)
+    request, refusal = outcome.request, None
+    if outcome.refusal is not None:
+        write_refusal(refusal := Refusal(), outcome.refusal)
+    elif not (request.empty or request.preliminary):
+        return allowed_decision(request.caller.user, outcome.revision)
+    user, empty = request.caller.user, request.empty if request.drops_empty else ()
+    return Decision(refusal is None, refusal, user, outcome.revision, empty, request.preliminary)

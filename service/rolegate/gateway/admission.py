@@ -12,7 +12,7 @@ from grpc import StatusCode
 
 from rolegate.client import AdminRefused, Caller, Decision, InvalidRequest, RolegateError
 from rolegate.client.interface import AccountClient, AdminClient
-from rolegate.mcp._failures import Refused, refused
+from rolegate.mcp._failures import Refused, is_permitted, refused
 from rolegate.mcp.guard.requesters import one_workspace_only
 from rolegate.mcp.proxy.transport.tokens import REMEMBERED_FOR
 from rolegate.v1.account_pb2 import (
@@ -57,7 +57,7 @@ class AdmittingChecks:
     async def check(self, caller: Caller, workspace: str, *call: Any, **options: Any) -> Decision:
         decision = await self._client.check(caller, workspace, *call, **options)
         person, version = (decision.user, workspace), self._version()
-        if decision.allowed and self._admitted.get(person) != version:
+        if is_permitted(decision) and self._admitted.get(person) != version:
             if refusal := await admission_refusal(self._client, *person):
                 raise refusal  # and the guard reports it to the decision log
             if len(self._admitted) >= _MOST_REMEMBERED:

@@ -2,25 +2,38 @@
 
 import os
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from functools import partial
 from time import time_ns
-from typing import Any, Literal, cast
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 import anyio.from_thread
 
-from rolegate.client import AdminRefused, AsyncWorkspaceAdmin, Caller, RolegateError
+from rolegate.client import AdminRefused, AsyncWorkspaceAdmin, Caller, Decision, RolegateError
 from rolegate.client.interface import AdminClient, PolicyClient
-from rolegate.client.requests import Kind, Resolved, ResolvedObjects
+from rolegate.client.methods import AsyncMethods
+from rolegate.client.objects import Object, object_text
+from rolegate.client.requests import Access, Kind, Resolved
+from rolegate.common.selectors import without_empty
 from rolegate.mcp import _failures
 from rolegate.mcp._failures import (
     SUSPENDED,
     Failure,
     Refused,
     Undecided,
+    is_permitted,
     misconfigured,
     refused,
     undecided,
@@ -30,8 +43,9 @@ from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester
 
 ALLOWED = "allowed"  # the outcome of a call that ran
 
-Access = Literal["read", "write"]
-Object = str | int | PurePath
+Objects = Iterable[tuple[str, Object, Access]]
+_T = TypeVar("_T")
+_Object = TypeVar("_Object", bound=Object)
 
 # These codes reject the caller whatever the rules say, so even a dry run enforces them.
 _ABOUT_THE_CALLER = {"invalid_token", "app_not_approved", "workspace_not_allowed", SUSPENDED}
@@ -52,6 +66,12 @@ class Target:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    def as_checked(self, decision: Decision) -> "Target":
+        """Returns the target without the empty arguments that the check took to be absent."""
+        if not decision.empty_selectors:
+            return self
+        return replace(self, arguments=without_empty(decision.empty_selectors, self.arguments))
+
 
 @dataclass(eq=False)
 class CallChecker:
@@ -69,18 +89,42 @@ class CallChecker:
     probe: bool = False  # the checks only decide what to show, so they are not logged
     logged: str = ""  # the outcome that the log has so far: "allowed", or a refusal's code
     revision: str = ""  # the policy's revision at the last check
+    is_metered: bool = False  # the tool has a limit or an approval
+    counted: bool = False  # a check has allowed the call, so further ones use up nothing
+    # Raises a Failure if the front end would not run the call, whatever the policy says.
+    vet: Callable[[Target], Awaitable[None]] | None = None
 
-    async def admit(self, target: Target, *, confirmed: bool = False) -> "Call":
-        """Makes a call's first check, and compares the tool's schema with the catalog."""
-        call, schemas = await self.check(target, confirmed=confirmed), self.schemas
-        if schemas is None or (target.kind, target.name, self.revision) in schemas.drift.unbound:
-            return call
+    async def admit(self, given: Target, *, confirmed: bool = False) -> "Call":
+        """Makes the checks before a call starts. Run the returned call's target, and not `given`.
+
+        Raises Refused or Undecided.
+        """
+        droppable, is_vetted = given.kind != "resource", False  # a URI is passed on as it is
         try:
-            has_listed = await self.check_schema(target, may_list=True)
+            # 1. Ask. If an allowed call would use something up, this is only a probe.
+            may_count = not (self.counted or self.requester.audit_only)
+            decision = await self._ask(given, confirmed, droppable, preliminary=may_count)
+            target = given.as_checked(decision)
+            # 2. In that case, make the front end's own tests, and then ask in earnest.
+            if decision.preliminary:
+                self.is_metered = True
+                if is_vetted := is_permitted(decision):
+                    await self.check_schema(target, may_list=True)
+                    if self.vet:
+                        await self.vet(target)
+                decision = await self._ask(target, confirmed, droppable)
+                target = target.as_checked(decision)
+            self._enforce(decision)
+            # 3. For any other call, compare the tool's schema with the catalog now.
+            schemas, key = self.schemas, (target.kind, target.name, self.revision)
+            may_drift = not (is_vetted or schemas is None or key in schemas.drift.unbound)
+            if may_drift and await self.check_schema(target, may_list=True):
+                # Listing can take minutes, in which access may have been revoked.
+                self._enforce(decision := await self._ask(target, confirmed, droppable))
+                target = target.as_checked(decision)
         except (Failure, RolegateError) as error:
-            raise self._as_sdk_error(error) from None
-        # Listing can take minutes, in which access may have been revoked.
-        return await self.check(target, confirmed=confirmed) if has_listed else call
+            raise self.as_sdk_error(error) from None
+        return Call(self, target, decision.user, confirmed, given)
 
     async def check(
         self,
@@ -88,39 +132,55 @@ class CallChecker:
         *,
         confirmed: bool = False,
         resolved: Resolved = (),
-        resolved_objects: ResolvedObjects = (),
+        objects: Objects = (),
     ) -> "Call":
-        """Asks the service, and returns the allowed call. Raises Refused or Undecided."""
-        requester = self.requester
+        """Checks a call that has started, or a probe. Raises Refused or Undecided."""
         try:
-            if requester.refusal:
-                raise requester.refusal
-            if not requester.workspace:
-                raise refused("no_workspace", _how_to_choose(requester, target.kind))
-            decision = await self.client.check(
-                requester.caller,
-                requester.workspace,
-                target.name,
-                target.arguments,
-                resolved=resolved,
-                resolved_objects=resolved_objects,
-                kind=target.kind,
-                confirmed=confirmed,
-                audit_only=requester.audit_only,
-                call_id=self.call_id,
-                probe=self.probe,
-            )
-            self.revision = decision.revision
+            texts = [(kind, object_text(value), access) for kind, value, access in objects]
+            decision = await self._ask(target, confirmed, resolved=resolved, resolved_objects=texts)
+            self._enforce(decision)
+        except (Failure, RolegateError) as error:
+            raise self.as_sdk_error(error) from None
+        return Call(self, target, decision.user, confirmed)
+
+    async def _ask(
+        self, target: Target, confirmed: bool, drops_empty: bool = False, **options: Any
+    ) -> Decision:
+        requester = self.requester
+        if requester.refusal:
+            raise requester.refusal
+        if not requester.workspace:
+            raise refused("no_workspace", _how_to_choose(requester, target.kind))
+        decision = await self.client.check(
+            requester.caller,
+            requester.workspace,
+            target.name,
+            target.arguments,
+            kind=target.kind,
+            confirmed=confirmed,
+            audit_only=requester.audit_only,
+            call_id=self.call_id,
+            probe=self.probe,
+            recheck=self.counted,
+            drops_empty=drops_empty,
+            **options,
+        )
+        self.revision = decision.revision
+        if not decision.preliminary:
             self.logged = decision.refusal.code if decision.refusal else ALLOWED
+            self.counted |= decision.allowed and not self.probe
             if requester.mode != "pinned" and self.logged not in _NO_ACCESS:
                 requester.state.workspaces.add([requester.workspace])
-            enforced = not requester.audit_only or self.logged in _ABOUT_THE_CALLER
-            if enforced and not decision.allowed:
-                assert decision.refusal is not None
-                raise Refused(decision.refusal)
-        except (Failure, RolegateError) as error:
-            raise self._as_sdk_error(error) from None
-        return Call(self, target, decision.user, confirmed)
+        return decision
+
+    def _enforce(self, decision: Decision) -> None:
+        if decision.allowed:
+            return
+        assert decision.refusal is not None
+        if self.probe and is_permitted(decision):  # a limit holds back calls, and hides nothing
+            return
+        if not self.requester.audit_only or decision.refusal.code in _ABOUT_THE_CALLER:
+            raise Refused(decision.refusal)
 
     async def check_schema(self, target: Target, *, may_list: bool) -> bool:
         """Raises Refused if the tool or prompt lacks an argument that the catalog binds.
@@ -148,7 +208,8 @@ class CallChecker:
             return
         cause = failure.data.get("rolegate/error", {})
         never_sent = cause.get("code") == "upstream_unavailable" and cause["retryable"]
-        if self.logged and (never_sent or cause.get("code") == "invalid_request"):
+        was_checked = self.logged or self.is_metered
+        if was_checked and (never_sent or cause.get("code") == "invalid_request"):
             await self.report(target, cause["code"])
 
     async def report(self, target: Target, outcome: str, argument: str = "") -> None:
@@ -162,7 +223,7 @@ class CallChecker:
                     *call, outcome, kind=target.kind, call_id=self.call_id, argument=argument
                 )
 
-    def _as_sdk_error(self, error: Failure | RolegateError) -> Failure:
+    def as_sdk_error(self, error: Failure | RolegateError) -> Failure:
         return self.to_sdk_error(error if isinstance(error, Failure) else undecided(error))
 
     async def administer(self, method: Any, request: Any) -> Any:
@@ -179,13 +240,16 @@ class CallChecker:
         raise self.to_sdk_error(failure)
 
     def for_nested_call(self, target: Target) -> "CallChecker":
-        """Returns a checker for a handler's own call, logged under this id plus a suffix."""
-        call_id = f"{self.call_id.partition('-')[0]}-{secrets.token_hex(4)}"
+        """Returns a checker for a handler's own call, which counts as a call of its own."""
         requester = self.requester
         if target.arguments.get(ACTIVE_CONNECTION) not in (None, "", requester.workspace):
             sentence = f'a call within a call cannot move; give the outer one "{ACTIVE_CONNECTION}"'
             requester = replace(requester, refusal=refused("no_workspace", sentence))
-        return CallChecker(self.client, requester, self.to_sdk_error, self.schemas, call_id)
+        return CallChecker(self.client, requester, self.to_sdk_error, self.schemas, self.inner_id())
+
+    def inner_id(self) -> str:
+        """Returns an id for the log that leads to this call, but has an outcome of its own."""
+        return f"{self.call_id.partition('-')[0]}-{secrets.token_hex(4)}"
 
 
 def _how_to_choose(requester: Requester, kind: Kind) -> str:
@@ -205,6 +269,7 @@ class Call:
     _target: Target
     _user: str
     _confirmed: bool = False  # covers this call only, not those its handler makes
+    _given: Target | None = None  # the target before its empty arguments were dropped
     _finished: bool = False
 
     @property
@@ -259,21 +324,75 @@ class Call:
     ) -> Coroutine[None, None, None]:
         """Like `require`, for an object of a kind that the catalog declares."""
         self._checker.unawaited += 1
-        text = str(value) if type(value) is int or isinstance(value, PurePath) else value
-        return self._require(objects=((kind, cast(str, text), access),))
+        return self._require(objects=((kind, value, access),))
 
     def require_object_blocking(self, kind: str, value: Object, access: Access) -> None:
         """Like `require_object`, for a handler that is not async."""
         self._block_on(self.require_object, kind, value, access)
 
-    def _block_on(self, require: Callable[..., Coroutine[None, None, None]], *given: Any) -> None:
-        anyio.from_thread.run(require, *given)
+    def can(self, permission: str, objects: Objects = ()) -> Awaitable[Decision]:
+        """Asks whether the caller has a permission, and some (kind, value, access) objects.
 
-    async def _require(self, resolved: Resolved = (), objects: ResolvedObjects = ()) -> None:
+        Unlike `require`, it returns a refusal. The answer is logged apart from the call's.
+        """
+        return _Answer(partial(self._can, permission, objects))
+
+    def can_blocking(self, permission: str, objects: Objects = ()) -> Decision:
+        """Like `can`, for a handler that is not async."""
+        return self._block_on(self._can, permission, objects)
+
+    def filter(
+        self, kind: str, values: Iterable[_Object], access: Access
+    ) -> Awaitable[list[_Object]]:
+        """Returns the values that are granted to the caller, in order. Nothing is logged."""
+        return _Answer(partial(self._filter, kind, values, access))
+
+    def filter_blocking(
+        self, kind: str, values: Iterable[_Object], access: Access
+    ) -> list[_Object]:
+        """Like `filter`, for a handler that is not async."""
+        return self._block_on(self._filter, kind, values, access)
+
+    def _block_on(self, ask: Callable[..., Coroutine[None, None, _T]], *given: Any) -> _T:
+        return anyio.from_thread.run(ask, *given)
+
+    async def _require(self, resolved: Resolved = (), objects: Objects = ()) -> None:
         self._checker.unawaited -= 1
         await self._checker.check(
-            self._target, confirmed=self._confirmed, resolved=resolved, resolved_objects=objects
+            self._target, confirmed=self._confirmed, resolved=resolved, objects=objects
         )
+
+    async def _can(self, permission: str, objects: Objects) -> Decision:
+        with self._asking() as client:
+            call_id = self._checker.inner_id()
+            return await client.can(
+                self.caller, self.workspace, permission, objects, call_id=call_id
+            )
+
+    async def _filter(self, kind: str, values: Iterable[_Object], access: Access) -> list[_Object]:
+        with self._asking() as client:
+            return await client.filter(self.caller, self.workspace, kind, values, access)
+
+    @contextmanager
+    def _asking(self) -> Iterator[AsyncMethods]:
+        """Gives the client, and raises its errors as `require` does."""
+        try:
+            yield cast(AsyncMethods, self._checker.client)
+        except RolegateError as error:
+            raise self._checker.as_sdk_error(error) from None
+
+
+@dataclass(eq=False)
+class _Answer(Generic[_T]):
+    """An answer to await. A coroutine would be true, so a forgotten `await` would allow."""
+
+    _ask: Callable[[], Awaitable[_T]]
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        return self._ask().__await__()
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("await this answer, or use the method's _blocking form")
 
 
 _current: ContextVar[Call | None] = ContextVar("rolegate_call", default=None)
@@ -303,6 +422,12 @@ def starting_call(target: Target) -> Call | None:
         return None
     call._checker.awaiting_handler = False  # whatever comes next is a nested call
     return call if target == call._target else None
+
+
+def given_arguments() -> Mapping[str, Any]:
+    """Returns the running call's arguments as the client sent them, with the empty ones."""
+    call = current_call()
+    return (call._given or call._target).arguments
 
 
 def rechecker() -> Callable[[], Awaitable[None]]:

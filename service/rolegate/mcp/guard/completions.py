@@ -4,15 +4,15 @@ import asyncio
 import re
 from collections.abc import Mapping
 from itertools import compress
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from mcp.types import CompleteRequestParams, PromptReference
 
 from rolegate.client.requests import Kind
 from rolegate.common.selectors import Tree
+from rolegate.common.uri_templates import entry_for, parameters_of, split_query
 from rolegate.mcp._failures import Refused
 from rolegate.mcp.guard.call import Call, CallChecker, Target
-from rolegate.mcp.guard.lists import catalog_spelling
 from rolegate.mcp.guard.protocol import Json
 from rolegate.v1.policy_pb2 import ListAllowedToolsResponse
 
@@ -25,11 +25,16 @@ class Completion:
         self, checker: CallChecker, params: CompleteRequestParams, listed: ListAllowedToolsResponse
     ) -> None:
         self._kind: Kind
+        self._parameters: list[str] = []  # of a resource's query
         if isinstance(params.ref, PromptReference):
             self._kind, self._name, entries = "prompt", params.ref.name, listed.prompts
         else:
-            self._kind, self._name = "resource", catalog_spelling(params.ref.uri)
-            entries = listed.resources
+            entries, template = listed.resources, params.ref.uri
+            name = entry_for(template, {each.name for each in entries}) or template
+            self._parameters = [*parameters_of(name), *parameters_of(template)]
+            if params.argument.name in {*self._parameters} - {*parameters_of(name)}:
+                name = template  # the catalog leaves this parameter out, so the check refuses it
+            self._kind, self._name = "resource", name
         self._checker = checker
         self._user = listed.user
         self._argument = params.argument.name
@@ -62,12 +67,17 @@ class Completion:
 
     async def _is_usable(self, value: str) -> bool:
         """Checks one suggestion, also using it for any bound argument that is still empty."""
-        target = self._target(dict.fromkeys(self._bound, value) | self._values)
+        empty = [name for name in self._bound if not self._may_be_left_out(name)]
+        target = self._target(dict.fromkeys([*empty, self._argument], value) | self._values)
         try:
             await self._checker.check(target)
         except Refused:
             return False
         return True
+
+    def _may_be_left_out(self, name: str) -> bool:
+        selectors = self._entry.selectors if self._entry and name in self._parameters else ()
+        return any(selector.startswith(f"{name}?") for selector in selectors)
 
     def _target(self, values: Mapping[str, str]) -> Target:
         def expanded(match: re.Match[str]) -> str:
@@ -75,5 +85,9 @@ class Completion:
             return quote(values.get(match[2]) or "x", safe="/%" if match[1] else "")
 
         if self._kind == "resource" and self._entry:
-            return Target("resource", _VARIABLE.sub(expanded, self._name))
+            uri = _VARIABLE.sub(expanded, split_query(self._name)[0])
+            query = {name: values[name] for name in self._parameters if values.get(name)}
+            return Target(
+                "resource", f"{uri}?{urlencode(query, quote_via=quote)}" if query else uri
+            )
         return Target(self._kind, self._name, values)

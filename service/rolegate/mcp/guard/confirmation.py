@@ -1,17 +1,20 @@
-"""Asks the person before a tool with `confirm = true` runs.
+"""Asks the person before a tool with `confirm = true` runs, and ties a call's rounds together.
 
 Before revision 2026-07-28, the guard sends an elicitation request in the middle of the call. From
 that revision on, it returns the question as the call's result, and the client repeats the call with
 the answer and a `requestState`. That state is valid once, for the same call only.
+
+A handler can ask its own questions in that way. If the call was confirmed, or has used up a count
+or an approval, the guard wraps the handler's state in its own, and the next round needs neither.
 """
 
 import hashlib
 import json
+import re
 import secrets
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from time import monotonic
 
 import anyio
@@ -31,9 +34,11 @@ _MOST_OPEN = 1000  # unanswered questions per caller
 _MOST_LINES = 50  # per list in a question
 _LONGEST_VALUE = 500
 
-# A `requestState` is this prefix, the call's id and a random word. If the handler asks its own
-# question after the person has agreed, ":" and the handler's state follow.
-_STATE_PREFIX = "rolegate confirmation "
+# A `requestState` has the call's stage, its id and a random word, and then any of the handler's.
+_ASKED, _CONFIRMED, _COUNTED = "confirmation", "confirmed", "counted"
+_STATE = re.compile(
+    rf"rolegate ({_ASKED}|{_CONFIRMED}|{_COUNTED}) (\S+) [^:]+(?::(.*))?", re.DOTALL
+).fullmatch
 _KEY = "rolegate_confirmation"
 _STALE = "this answer has been used, has expired or is for another call; make the call anew"
 _NO_FIELDS: Json = {"type": "object", "properties": {}}
@@ -64,7 +69,10 @@ class PendingConfirmations:
 
 
 class Confirmation:
-    """Handles confirmation for one request. Pass `ctx` on: it has the guard's answer removed."""
+    """Handles the guard's part of one round. Make it before the handler runs.
+
+    Pass `ctx` on: it has the guard's state and answer removed.
+    """
 
     def __init__(
         self, pending: PendingConfirmations, ctx: Context, checker: CallChecker, target: Target
@@ -76,26 +84,30 @@ class Confirmation:
         self._target = target
         self._modern = is_modern(ctx)
         self._state = (ctx.params or {}).get("requestState") if self._modern else None
+        # This is taken now, because a handler may mutate its arguments.
+        call = [checker.requester.workspace, target.kind, target.name, target.arguments]
+        self._call = json.dumps(call, sort_keys=True)
 
     def read_answer(self) -> None:
         """Reads the request's answer, if any. Raises Refused unless it approves this very call."""
-        state = self._state
-        if not (isinstance(state, str) and state.startswith(_STATE_PREFIX)):
+        if not (isinstance(self._state, str) and (found := _STATE(self._state))):
             return
-        if not self._pending.redeem(self._owner, self._digest(state)):
+        stage, call_id, own = found.groups()
+        if self._pending.redeem(self._owner, self._digest(self._state)):
+            self._checker.call_id = call_id  # the repeated call keeps the id of the first round
+            self._checker.counted = stage != _ASKED
+            self._checker.is_metered = stage == _COUNTED
+        elif stage != _COUNTED:  # such a round is a new call, which counts or needs approval anew
             raise self._refused(_STALE)
-        # The repeated call keeps the id of the request that asked.
-        self._checker.call_id = state.removeprefix(_STATE_PREFIX).partition(" ")[0]
         params = dict(self.ctx.params or {})
         del params["requestState"]
-        if own := state.partition(":")[2]:
-            self.given = True
-            if own != "null":
-                params["requestState"] = json.loads(own)
-        else:
+        if stage == _ASKED:
             answers = params.pop("inputResponses", None)
             answer = answers.get(_KEY) if isinstance(answers, dict) else None
             self._accept(answer.get("action") if isinstance(answer, dict) else None)
+        elif own is not None:
+            params["requestState"] = own
+        self.given |= stage == _CONFIRMED
         self.ctx = replace(self.ctx, params=params)
 
     async def ask(self, needed: Refused, shown_name: str) -> Json | None:
@@ -116,18 +128,19 @@ class Confirmation:
             return {
                 "resultType": "input_required",
                 "inputRequests": {_KEY: {"method": "elicitation/create", "params": params}},
-                "requestState": self._new_state(""),
+                "requestState": self._new_state(_ASKED),
                 "_meta": dict(needed.data),
             }
         self._accept(await self._ask_now(message))
         return None
 
     def carry_forward(self, result: Json) -> Json:
-        """Keeps the person's approval valid when the handler returns a question of its own."""
-        if not (self.given and self._modern and is_input_required(result)):
+        """Lets the call go on as it is, when the handler returns a question of its own."""
+        needs_state = self.given or self._checker.is_metered
+        if not (needs_state and self._modern and is_input_required(result)):
             return result
-        own = json.dumps(result.get("requestState"))
-        return result | {"requestState": self._new_state(f":{own}")}
+        stage = _CONFIRMED if self.given else _COUNTED
+        return result | {"requestState": self._new_state(stage, result.get("requestState"))}
 
     async def _ask_now(self, message: str) -> str | None:
         try:
@@ -146,19 +159,14 @@ class Confirmation:
             raise self._refused("the client gave no valid answer in time")
         self.given = True
 
-    def _new_state(self, rest: str) -> str:
-        state = f"{_STATE_PREFIX}{self._checker.call_id} {secrets.token_urlsafe(16)}{rest}"
+    def _new_state(self, stage: str, own: str | None = None) -> str:
+        state = f"rolegate {stage} {self._checker.call_id} {secrets.token_urlsafe(16)}"
+        state += "" if own is None else f":{own}"
         self._pending.issue(self._owner, self._digest(state))
         return state
 
     def _digest(self, state: str) -> bytes:
         return hashlib.sha256(json.dumps([state, self._call]).encode()).digest()
-
-    @cached_property
-    def _call(self) -> str:
-        """The call as JSON. It is cached because a handler may mutate its arguments."""
-        call = [self._checker.requester.workspace, self._target.name, self._target.arguments]
-        return json.dumps(call, sort_keys=True)
 
     @property
     def _owner(self) -> str:

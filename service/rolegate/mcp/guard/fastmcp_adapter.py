@@ -1,7 +1,7 @@
 """Installs the guard in a FastMCP server, and in the servers that are mounted in it."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -130,7 +130,16 @@ class _Calls(Middleware):
         return await self._run(Target("resource", str(context.message.uri)), context, call_next)
 
     async def _run(self, target: Target, context: MiddlewareContext[Any], call_next: Next) -> Any:
-        return await nested.checked(self._guard, target, partial(call_next, context))
+        return await nested.checked(self._guard, target, partial(_go_on, context, call_next))
+
+
+async def _go_on(
+    context: MiddlewareContext[Any], call_next: Next, arguments: Mapping[str, Any] | None
+) -> Any:
+    if arguments is not None:
+        message = context.message.model_copy(update={"arguments": dict(arguments)})
+        context = context.copy(message=message)
+    return await call_next(context)
 
 
 class _MountedCalls(_Calls):
@@ -145,13 +154,13 @@ class _MountedCalls(_Calls):
         if _guard.get() is not self._guard:  # this request came by another route
             return await call_next(context)
 
-        async def enter() -> Any:
+        async def enter(arguments: Mapping[str, Any] | None) -> Any:
             self._entered.add(current_call())
-            return await call_next(context)
+            return await _go_on(context, call_next, arguments)
 
         call = running_call()
         if call and call not in self._entered:  # the outer server has checked it
-            return await enter()
+            return await enter(None)
         try:
             outer = await self._mount.outer(target)
         except Failure as failure:

@@ -1,7 +1,6 @@
 """Works out which tools, prompts and resources a caller may use, and in which workspaces."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +9,8 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 from rolegate.client import InvalidRequest
 from rolegate.client.interface import PolicyClient
 from rolegate.common.semaphores import Semaphores
+from rolegate.common.uri_templates import entry_for
+from rolegate.mcp._failures import is_permitted
 from rolegate.mcp._time_shares import wait_for_turn
 from rolegate.mcp._tokens import candidate_workspaces
 from rolegate.mcp.guard.drift import CatalogEntries, Drift, catalog_entries, schema_of
@@ -47,7 +48,6 @@ _CHECKS_AT_ONCE = 200
 # A user may have thousands of workspaces, and other callers' requests must not queue behind them.
 _LISTS_AT_ONCE = 16
 _BATCHES = Semaphores()  # for each loop and user, since a client has room for only so many checks
-_FASTMCP_PATH = re.compile(r"\{(\w+)\*\}")
 
 
 async def list_allowed(client: PolicyClient, requester: Requester) -> Listed:
@@ -63,11 +63,6 @@ def names(listed: Listed, section: Section) -> set[str]:
 def unfiltered(requester: Requester, listed: Listed) -> bool:
     """Returns whether this is a dry run that would run any call, and so lists everything."""
     return requester.audit_only and bool(requester.workspace) and not listed.HasField("refusal")
-
-
-def catalog_spelling(template: str) -> str:
-    """Rewrites FastMCP's `{path*}` in a URI template as the catalog's `{+path}`."""
-    return _FASTMCP_PATH.sub(r"{+\1}", template)
 
 
 async def readable(
@@ -89,7 +84,7 @@ async def readable(
             decision = await client.check(caller, workspace, uri, {}, kind="resource", probe=True)
         except InvalidRequest:
             return False
-        return decision.allowed
+        return is_permitted(decision)
 
     answers = in_batches(may_read, unsure, _CHECKS_AT_ONCE, listed.user)
     return found | {uri async for uri, ok in answers if ok}
@@ -127,7 +122,8 @@ class AllowedLists:
         return not self.unfiltered_sections and set(named) <= set(OWN_TOOLS)
 
     def shows(self, section: Section, name: str) -> bool:
-        name = catalog_spelling(name) if section == "resources" else name
+        if section == "resources":
+            name = entry_for(name, self.entries[section]) or name
         return section in self.unfiltered_sections or name in self.entries[section]
 
     def workspaces_for(self, section: Section, name: str) -> tuple[str, ...]:

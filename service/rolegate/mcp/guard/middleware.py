@@ -83,6 +83,8 @@ class Guard:
         self.on_list: Callable[[Context, lists.AllowedLists], None] = lambda ctx, allowed: None
         # It also sets this, which returns what a client calls one of the catalog's tools.
         self.shown_name: Callable[[Context, str], str] = lambda ctx, name: name
+        # It sets this to refuse a call for its own reasons, before the call uses anything up.
+        self.vet: Callable[[Context, Target], Awaitable[None]] | None = None
         self.drift = Drift(requesters.client)
         self._scanning = bool(os.environ.get(SCANNING))
         self._server_info = server_info
@@ -230,11 +232,13 @@ class Guard:
     async def call_tool(
         self, ctx: Context, call_next: CallNext, requester: Requester, target: Target
     ) -> Json:
-        """Checks a call of a server's tool, has it confirmed if need be, and runs it.
+        """Checks a call of a tool, prompt or resource, has it confirmed if need be, and runs it.
 
         Raises Failure. The proxy calls this directly for a requester whom it already knows.
         """
         checker, confirmation = self._checker(ctx, call_next, requester), None
+        if self.vet:
+            checker.vet = partial(self.vet, ctx)
         try:
             if "requestState" in (ctx.params or ()):
                 confirmation = Confirmation(self._pending, ctx, checker, target)
@@ -250,6 +254,10 @@ class Guard:
                 if question := await confirmation.ask(error, self.shown_name(ctx, target.name)):
                     return self._with_envelope(ctx, question)
                 call = await checker.admit(target, confirmed=True)
+            if checker.is_metered and confirmation is None:
+                confirmation = Confirmation(self._pending, ctx, checker, target)
+            if call._target is not target:
+                ctx = protocol.with_params(ctx, arguments=dict(call._target.arguments))
             result = await _run(ctx, call_next, call)
         except Failure as failure:
             await checker.report_failure(target, failure)
@@ -265,6 +273,8 @@ class Guard:
     ) -> None:
         """Raises the refusal, or a truer one, unless the person's approval would lift it."""
         code = error.refusal.code
+        if target.kind != "tool":
+            raise error
         if code in _ABOUT_THE_TOOL and self.serves and not await self.serves(ctx, target.name):
             raise unknown_tool(target.name) from None
         if code in _MAY_MEAN_DRIFT:
@@ -278,18 +288,18 @@ class Guard:
         if ACTIVE_CONNECTION in arguments:
             named = arguments.pop(ACTIVE_CONNECTION)
             ctx = protocol.with_params(ctx, arguments=arguments)
-        checker = self._checker(ctx, call_next, await self._requester(ctx, named))
-        target = Target("prompt", name, dict(arguments))
-        async with checker.reporting(target):
-            return await _run(ctx, call_next, await checker.admit(target))
+        requester, target = (
+            await self._requester(ctx, named),
+            Target("prompt", name, dict(arguments)),
+        )
+        return await self.call_tool(ctx, call_next, requester, target)
 
     async def _use_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
-        checker = self._checker(ctx, call_next, await self._requester(ctx))
+        requester = await self._requester(ctx)
         target = Target("resource", protocol.string_param(ctx, "uri"))
         if ctx.method == "resources/subscribe":
-            call_next = filtering_updates(self.client, checker.requester, call_next)
-        async with checker.reporting(target):
-            result = await _run(ctx, call_next, await checker.admit(target))
+            call_next = filtering_updates(self.client, requester, call_next)
+        result = await self.call_tool(ctx, call_next, requester, target)
         return uncacheable(ctx, result) if "contents" in result else result
 
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:

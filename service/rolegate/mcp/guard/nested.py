@@ -1,6 +1,6 @@
 """Checks the calls and lists that a handler requests of its own server, bypassing middleware."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from mcp.server.mcpserver import MCPServer
 from pydantic.alias_generators import to_snake
 
 from rolegate.client.requests import Kind
+from rolegate.common.uri_templates import entry_for
 from rolegate.mcp._failures import Failure, misconfigured
 from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.call import ALLOWED, Target, running, running_call, starting_call
@@ -17,19 +18,25 @@ from rolegate.mcp.guard.middleware import Guard
 _T = TypeVar("_T")
 
 
-async def checked(guard: Guard, target: Target, run: Callable[[], Awaitable[_T]]) -> _T:
-    """Runs a tool, prompt or resource, and checks it first unless the guard just has."""
+async def checked(
+    guard: Guard, target: Target, run: Callable[[Mapping[str, Any] | None], Awaitable[_T]]
+) -> _T:
+    """Runs a tool, prompt or resource, and checks it first unless the guard just has.
+
+    `run` is given the arguments to use in place of the target's, or None if those are right.
+    """
     if (call := starting_call(target)) and guard.owns(call):
         try:
-            return await run()
+            return await run(None)
         except Failure as failure:
             call._checker.handler_failure = failure
             raise
     if (call := running_call()) and guard.owns(call):
         checker = call._checker.for_nested_call(target)
         async with checker.reporting(target):
-            with running(await checker.admit(target)):
-                result = await run()
+            inner = await checker.admit(target)
+            with running(inner):
+                result = await run(None if inner._target is target else inner._target.arguments)
         await checker.report(target, ALLOWED)
         return result
     cause = (
@@ -53,8 +60,9 @@ async def filtered(guard: Guard, method: str, entries: Sequence[_T]) -> Sequence
         kept = await lists.readable(guard.client, requester, listed, names)
     else:
         kept = lists.names(listed, section)
-    spelled = lists.catalog_spelling if key == "resourceTemplates" else str
-    return list(compress(entries, (spelled(name) in kept for name in names)))
+    if key == "resourceTemplates":
+        kept = {name for name in names if entry_for(name, kept)}
+    return list(compress(entries, (name in kept for name in names)))
 
 
 def install(guard: Guard, server: MCPServer[Any]) -> None:
@@ -64,12 +72,14 @@ def install(guard: Guard, server: MCPServer[Any]) -> None:
     async def by_name(
         kind: Kind, run: Any, name: str, arguments: Any = None, *rest: Any, **more: Any
     ) -> Any:
-        target = Target(kind, name, dict(arguments or {}))
-        return await checked(guard, target, partial(run, name, arguments, *rest, **more))
+        def start(instead: Mapping[str, Any] | None) -> Any:
+            return run(name, arguments if instead is None else dict(instead), *rest, **more)
+
+        return await checked(guard, Target(kind, name, dict(arguments or {})), start)
 
     async def by_uri(uri: object, *rest: Any, **more: Any) -> Any:
-        run = partial(read_resource, str(uri), *rest, **more)
-        return await checked(guard, Target("resource", str(uri)), run)
+        target = Target("resource", str(uri))
+        return await checked(guard, target, lambda _: read_resource(str(uri), *rest, **more))
 
     async def listed(method: str, run: Any) -> Any:
         return await filtered(guard, method, await run())

@@ -18,11 +18,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rolegate.client import Caller
 from rolegate.client.interface import PolicyClient, require_interface
+from rolegate.mcp._groups import TokenGroups
 from rolegate.mcp._tokens import OutageResponses
 from rolegate.mcp.guard import nested
 from rolegate.mcp.guard.middleware import NOT_FIRST, Guard
 from rolegate.mcp.guard.protocol import Context
-from rolegate.mcp.guard.requesters import RequesterResolver, TokenGroups
+from rolegate.mcp.guard.requesters import RequesterResolver
 from rolegate.mcp.guard.shapes import Schema
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def protect(
     narrow_by_scopes: bool = True,
     identify: Callable[[AccessToken], Caller] | None = None,
     groups_claim: str | None = None,
+    groups_separator: str | None = None,
     groups: Collection[str] = (),
     unsafe_open_methods: Collection[str] = (),
     unsafe_audit_only: bool = False,
@@ -65,6 +67,8 @@ def protect(
     identify: a function that turns another issuer's token into a `Caller`, replacing the default
         of its subject and scopes. Return `Caller(user, app=…)` to check that app's approval.
     groups_claim: the claim in such a token that lists the user's groups, as `realm_access.roles`.
+    groups_separator: splits that claim if it is one string, as with " " or ",". Without it, a
+        string is one group.
     groups: groups to add to every user who has such a token.
     unsafe_open_methods: JSON-RPC methods, such as an extension's, to let through for anyone who is
         not suspended. Unless `tasks/get` is among them, tasks and tools that run only as tasks are
@@ -97,7 +101,7 @@ def protect(
         local=Caller(user) if isinstance(user, str) else user,
         identify=identify,
         narrow_by_scopes=narrow_by_scopes,
-        groups=TokenGroups(groups_claim, groups),
+        groups=TokenGroups(groups_claim, groups, groups_separator),
         workspace=workspace,
         pinned=pinned,
         explicit=explicit_workspace,

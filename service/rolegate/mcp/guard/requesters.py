@@ -7,8 +7,7 @@ call meant for the lost workspace never runs in the remaining one.
 """
 
 import math
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -21,7 +20,8 @@ from mcp.server.connection import Connection
 
 from rolegate.client import Caller, InvalidRequest
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._failures import Refused, ThrottledLog, misconfigured, refused
+from rolegate.mcp._failures import Refused, misconfigured, refused
+from rolegate.mcp._groups import TokenGroups
 from rolegate.mcp._tokens import RolegateToken, as_rolegate_token, candidate_workspaces, is_rejected
 from rolegate.mcp.guard.protocol import Context, session_of
 
@@ -39,8 +39,6 @@ _DISAGREEMENT = (
 )
 # How many callers without a session each process remembers, and for how many seconds.
 _MOST_REMEMBERED, _REMEMBERED_FOR = 10_000, 24 * 60 * 60
-# The service ignores invalid group names, but lone surrogates or huge ones would fail the request.
-_SENDABLE = re.compile("[^\ud800-\udfff]{1,255}").fullmatch
 
 
 @dataclass(slots=True)
@@ -124,7 +122,7 @@ class RequesterResolver:
     local: Caller | None  # the caller on stdio
     identify: Callable[[AccessToken], Caller] | None
     narrow_by_scopes: bool
-    groups: "TokenGroups"
+    groups: TokenGroups
     workspace: str | Callable[[AccessToken], str]
     pinned: bool
     explicit: bool
@@ -245,48 +243,3 @@ def _in_url(ctx: Context) -> list[str]:
     if has_query:
         named += filter(None, ctx.request.query_params.getlist("workspace"))
     return named
-
-
-class TokenGroups:
-    """Reads a user's groups from another issuer's verified token."""
-
-    def __init__(self, claim: str | None, all_users: Collection[str]) -> None:
-        self._name = claim
-        self._all_users = tuple(all_users)
-        self._log = ThrottledLog()
-
-    def added_to(self, caller: Caller, token: AccessToken) -> Caller:
-        groups = (*self._all_users, *self._claimed(token.claims or {}, caller.user))
-        if not groups:
-            return caller
-        return replace(caller, groups=tuple(dict.fromkeys((*caller.groups, *groups))))
-
-    def _claimed(self, claims: Mapping[str, object], user: str) -> list[str]:
-        if not self._name:
-            return []
-        found = _claim(claims, self._name)
-        if found is None and _overflowed(claims, self._name):
-            self._log.warn(
-                "overflow",
-                f"the groups of {user!r} overflowed their token, which holds only a reference to "
-                "them, so none counts: have the issuer send only this application's groups",
-            )
-        values = found if isinstance(found, list | tuple) else [found]
-        return [value for value in values if isinstance(value, str) and _SENDABLE(value)]
-
-
-def _claim(claims: object, name: str) -> object:
-    """Looks up a claim. A dot may separate nested keys, or be part of a key, as in Auth0's URLs."""
-    if not isinstance(claims, Mapping):
-        return None
-    if name in claims:
-        return claims[name]
-    dots = (at for at, character in enumerate(name) if character == ".")
-    inner = (_claim(claims.get(name[:at]), name[at + 1 :]) for at in dots)
-    return next((found for found in inner if found is not None), None)
-
-
-def _overflowed(claims: Mapping[str, object], name: str) -> bool:
-    """Returns whether Entra left the groups out of the token because there are too many."""
-    flagged = name == "groups" and claims.get("hasgroups") in (True, "true")
-    return flagged or _claim(claims.get("_claim_names"), name) is not None

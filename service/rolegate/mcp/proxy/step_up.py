@@ -15,7 +15,7 @@ from mcp import MCPError
 
 from rolegate.client import Caller, Decision, InvalidRequest
 from rolegate.client.interface import PolicyClient
-from rolegate.mcp._failures import Refused
+from rolegate.mcp._failures import Refused, is_permitted
 from rolegate.mcp.guard import confirmation
 from rolegate.mcp.guard.protocol import Context, Json
 from rolegate.mcp.proxy.auth import ScopeNames, is_scope
@@ -58,7 +58,8 @@ class StepUpClient:
             with suppress(InvalidRequest):
                 if all(map(is_scope, refusal.missing_permissions)):
                     left = await self._client.check(replace(caller, scopes=wider), *call, **options)
-                    if left.refusal is None or left.refusal.code == confirmation.REQUIRED:
+                    code = left.refusal and left.refusal.code
+                    if is_permitted(left) or code == confirmation.REQUIRED:
                         exchange.refusal, exchange.permissions = refusal, wider
         return decision
 

@@ -104,7 +104,7 @@ class SharedService:
         tables += ("person", "suspension", "in_group", "managed_group")
         tables += ("erasure", "erased")
         tables += ("scim_token", "scim_resource")
-        tables += ("invitation", "vault_item")
+        tables += ("invitation", "vault_item", "counted_call", "waiting_call")
         # No trigger watches the directory. A new stamp makes the service read it all again.
         if _run(self._database, "SELECT 1 FROM rolegate_hash_key"):
             tables += ("hash_key",)

@@ -22,6 +22,7 @@ from rolegate.app.admin.reach import Reaches
 from rolegate.app.admin.reports import Reports
 from rolegate.app.admin.scim import ScimTokens
 from rolegate.app.admin.suspensions import Suspensions
+from rolegate.app.admin.waiting_calls import WaitingCalls
 from rolegate.app.checks import Checks, Observer, Tracer
 from rolegate.app.context import CallContext, WaitLimit, party_of
 from rolegate.app.invitations import Invitations
@@ -32,8 +33,10 @@ from rolegate.app.oauth import OAuthService
 from rolegate.app.policy_service import PolicyService
 from rolegate.app.profiles import Profiles, add_profiles
 from rolegate.app.scim.endpoint import ScimEndpoint
+from rolegate.app.spending import OnWaiting, Spending
 from rolegate.app.vault import VaultItems
 from rolegate.model.errors import Error, FailedPrecondition, Outage
+from rolegate.store.calls.store import CallStore
 from rolegate.store.credentials.claims import CredentialLookup
 from rolegate.store.credentials.last_use import LastUse
 from rolegate.store.credentials.store import CredentialStore
@@ -81,6 +84,7 @@ class Application:
         decision_log: LogSettings | None = None,
         own_files: Sequence[Path] = (),
         needs_policy: bool = True,
+        on_waiting: OnWaiting | None = None,
     ) -> None:
         own = [*own_files, *paths_of(database_url)]
         self._file_log = self._database_log = None
@@ -108,7 +112,9 @@ class Application:
             self._claims = CredentialLookup(database, rules_are_stored, self._tracker)
             self._last_use = LastUse(database)
             store = CredentialStore(database, stored, self._tracker)
-        self.checks = Checks(rules, self._claims, self._last_use, observers, tracer)
+        self._calls = CallStore(database) if database else None
+        self.spending = Spending(self._calls, on_waiting, numbered=rules_are_stored)
+        self.checks = Checks(rules, self._claims, self._last_use, self.spending, observers, tracer)
         self.monitor = Monitor(rules, database, log)
         self.feed = self.monitor.feed
         self.scim = ScimEndpoint(database, store, self.checks.fairness)
@@ -128,6 +134,7 @@ class Application:
                 Suspensions(gate, database, store),
                 ScimTokens(gate, database, store),
                 Erasure(gate, stored, database),
+                WaitingCalls(gate, self._calls, store),
                 credentials,
                 invitations,
             ],
@@ -179,6 +186,7 @@ class Application:
         if self._tracker:
             jobs.append(self._tracker.try_to_catch_up)
         await asyncio.gather(*(job() for job in jobs))
+        jobs.append(self.spending.prune)
         if self._last_use:
             jobs.append(self._last_use.write)
         if self._file_log:
@@ -201,7 +209,8 @@ class Application:
 
     def close(self) -> None:
         """Releases files and connections. Call it once nothing runs on the event loop."""
-        for part in (self._database_log, self._rules, self._claims, self.monitor, self._database):
+        users = self._database_log, self._rules, self._claims, self._calls, self.monitor
+        for part in (*users, self._database):
             if part is not None:
                 part.close()
 

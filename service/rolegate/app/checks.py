@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Protocol, TypeVar
 
 from rolegate.app.context import CallContext, WaitLimit
+from rolegate.app.spending import Spending, is_unsettled
 from rolegate.decision.decide import caller_refusal, decide
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
@@ -54,6 +55,17 @@ def is_final(outcome: Outcome) -> bool:
     return not outcome.request.probe and (outcome.allowed or not outcome.provisional)
 
 
+def _outcome(policy: PolicyView, request: Request | Malformed) -> Outcome:
+    try:
+        return decide(policy, request) if isinstance(request, Request) else request
+    except Malformed as error:
+        return error.with_traceback(None)
+
+
+def _is_allowed(outcome: Outcome) -> bool:
+    return isinstance(outcome, Decision) and outcome.allowed
+
+
 def _with_owner(outcome: Outcome) -> Outcome:
     """Names the owner of a revoked credential for the log, if it was used in its own workspace."""
     if isinstance(outcome, Malformed) or (dead := outcome.request.caller.dead) is None:
@@ -89,6 +101,7 @@ class Checks:
     _rules: RuleSource
     _claims: CredentialLookup | None
     _last_use: LastUse | None
+    _spending: Spending
     observers: Sequence[Observer]
     tracer: Tracer | None
     fairness: Fairness = field(default_factory=Fairness, init=False)
@@ -116,7 +129,10 @@ class Checks:
         policy = self._rules.current(state) or await self._refreshed(
             [(r.caller, r.workspace) for r in requests if isinstance(r, Request)], deadline
         )
-        return policy, self._decide(policy, requests, until)
+        outcomes = self._decide(policy, requests, until)
+        if outcomes is None:
+            outcomes = await self._decide_and_spend(policy, requests, until, deadline)
+        return policy, outcomes
 
     def decide_at_once(self, request: Request) -> Outcome | None:
         """Decides a request if that needs no waiting, or returns None. Any thread may call it."""
@@ -127,7 +143,8 @@ class Checks:
             request.caller = self._as_found(request.caller, request.workspace, live)
             state = live.state
         policy = self._rules.current(state)
-        return None if policy is None else self._decide(policy, (request,))[0]
+        outcomes = None if policy is None else self._decide(policy, (request,))
+        return outcomes[0] if outcomes else None
 
     async def report(
         self, request: Request, refusal: Refusal | None, deadline: float | None
@@ -186,22 +203,47 @@ class Checks:
 
     def _decide(
         self, policy: PolicyView, requests: Sequence[Request | Malformed], until: bool | None = None
-    ) -> list[Outcome]:
+    ) -> list[Outcome] | None:
+        """Returns None, and logs nothing, if a verdict depends on a count or an approval."""
         if self.fairness.running:
             self.fairness.note_meeting()
         outcomes: list[Outcome] = []
         for request in requests:
-            try:
-                outcome = decide(policy, request) if isinstance(request, Request) else request
-            except Malformed as error:
-                outcome = error.with_traceback(None)
+            outcome = _outcome(policy, request)
+            if isinstance(outcome, Decision) and is_unsettled(outcome):
+                return None
             outcomes.append(outcome)
-            if until is not None and until == (isinstance(outcome, Decision) and outcome.allowed):
+            if until is not None and until == _is_allowed(outcome):
                 break
-        if self.observers and (final := [*map(_with_owner, filter(is_final, outcomes))]):
+        if self.observers:
+            self._observe(policy, outcomes)
+        return outcomes
+
+    async def _decide_and_spend(
+        self,
+        policy: PolicyView,
+        requests: Sequence[Request | Malformed],
+        until: bool | None,
+        deadline: float | None,
+    ) -> list[Outcome]:
+        async def policy_for(approver: Caller, workspace: str) -> PolicyView:
+            return (await self.snapshot(approver, workspace, deadline))[0]
+
+        outcomes: list[Outcome] = []
+        # With `until`, each verdict says whether the next request may use anything up.
+        for some in [requests] if until is None else ([request] for request in requests):
+            outcomes += (new := [_outcome(policy, request) for request in some])
+            if unsettled := [one for one in new if isinstance(one, Decision) and is_unsettled(one)]:
+                await self._spending.settle(policy, unsettled, policy_for, deadline)
+            if until == _is_allowed(outcomes[-1]):
+                break
+        self._observe(policy, outcomes)
+        return outcomes
+
+    def _observe(self, policy: PolicyView, outcomes: Sequence[Outcome]) -> None:
+        if final := [*map(_with_owner, filter(is_final, outcomes))]:
             for observe in self.observers:
                 observe(policy, final)
-        return outcomes
 
     async def _refreshed(self, asked: _Asked, deadline: float | None) -> PolicyView:
         async with self._waiting.slot(deadline, asked[0][0].user if asked else ""):

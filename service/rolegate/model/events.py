@@ -290,6 +290,38 @@ class Disabled(CatalogEvent, type_name="disabled"):
         return f"{self.kind} {self.name} is disabled: {self.reason}"
 
 
+@dataclass(frozen=True)
+class ProtectedPattern(CatalogEvent, type_name="protected_pattern"):
+    kind: str
+    pattern: str
+
+    def words(self) -> str:
+        return f"the {self.kind} {self.pattern} is protected"
+
+
+@dataclass(frozen=True)
+class Limit(CatalogEvent, type_name="limit"):
+    kind: str
+    name: str
+    rate: str  # such as "20/hour"
+
+    def words(self) -> str:
+        return f"{self.kind} {self.name} is limited to {self.rate}"
+
+
+@dataclass(frozen=True)
+class ApprovalNeeded(CatalogEvent, type_name="approval_needed"):
+    kind: str
+    name: str
+    by: tuple[str, ...]
+    over: tuple[tuple[str, ...], ...]  # each is (selector, number)
+
+    def words(self) -> str:
+        over = " or ".join(f"{selector} is over {most}" for selector, most in self.over)
+        needs = f"{self.kind} {self.name} needs approval by {' and '.join(self.by)}"
+        return f"{needs} if {over}" if over else needs
+
+
 # Entries that were converted from text by migration 0011
 
 

@@ -27,7 +27,7 @@ from rolegate.v1 import common_pb2 as rolegate_dot_v1_dot_common__pb2
 from rolegate.v1 import policy_pb2 as rolegate_dot_v1_dot_policy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erolegate/v1/waiting_call.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x18rolegate/v1/policy.proto\"\xd0\x02\n\x0bWaitingCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12%\n\x07profile\x18\x1e \x01(\x0b\x32\x14.rolegate.v1.Profile\x12\x0b\n\x03\x61pp\x18\x06 \x01(\t\x12\x0e\n\x06key_id\x18\x07 \x01(\t\x12\x17\n\x0f\x63redential_name\x18\x08 \x01(\t\x12\x1c\n\x14\x61pprover_permissions\x18\t \x03(\t\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tdecidable\x18\x0c \x01(\x08\"~\n\x17ListWaitingCallsRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"\\\n\x18ListWaitingCallsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.rolegate.v1.WaitingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"^\n\x12\x41pproveCallRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"=\n\x13\x41pproveCallResponse\x12&\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.WaitingCall\"k\n\x0f\x44\x65nyCallRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\":\n\x10\x44\x65nyCallResponse\x12&\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.WaitingCallb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erolegate/v1/waiting_call.proto\x12\x0brolegate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18rolegate/v1/common.proto\x1a\x18rolegate/v1/policy.proto\"\xfc\x02\n\x0bWaitingCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0c\n\x04tool\x18\x03 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12%\n\x07profile\x18\x1e \x01(\x0b\x32\x14.rolegate.v1.Profile\x12\x0b\n\x03\x61pp\x18\x06 \x01(\t\x12\x0e\n\x06key_id\x18\x07 \x01(\t\x12\x17\n\x0f\x63redential_name\x18\x08 \x01(\t\x12\x1c\n\x14\x61pprover_permissions\x18\t \x03(\t\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tdecidable\x18\x0c \x01(\x08\x12*\n\x07objects\x18\r \x03(\x0b\x32\x19.rolegate.v1.ObjectAccess\"~\n\x17ListWaitingCallsRequest\x12\x11\n\tworkspace\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"\\\n\x18ListWaitingCallsResponse\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.rolegate.v1.WaitingCall\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"^\n\x12\x41pproveCallRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\"=\n\x13\x41pproveCallResponse\x12&\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.WaitingCall\"k\n\x0f\x44\x65nyCallRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tworkspace\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12)\n\x0con_behalf_of\x18\x0c \x01(\x0b\x32\x13.rolegate.v1.Caller\":\n\x10\x44\x65nyCallResponse\x12&\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x18.rolegate.v1.WaitingCallb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,17 +35,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rolegate.v1.waiting_call_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WAITINGCALL']._serialized_start=133
-  _globals['_WAITINGCALL']._serialized_end=469
-  _globals['_LISTWAITINGCALLSREQUEST']._serialized_start=471
-  _globals['_LISTWAITINGCALLSREQUEST']._serialized_end=597
-  _globals['_LISTWAITINGCALLSRESPONSE']._serialized_start=599
-  _globals['_LISTWAITINGCALLSRESPONSE']._serialized_end=691
-  _globals['_APPROVECALLREQUEST']._serialized_start=693
-  _globals['_APPROVECALLREQUEST']._serialized_end=787
-  _globals['_APPROVECALLRESPONSE']._serialized_start=789
-  _globals['_APPROVECALLRESPONSE']._serialized_end=850
-  _globals['_DENYCALLREQUEST']._serialized_start=852
-  _globals['_DENYCALLREQUEST']._serialized_end=959
-  _globals['_DENYCALLRESPONSE']._serialized_start=961
-  _globals['_DENYCALLRESPONSE']._serialized_end=1019
+  _globals['_WAITINGCALL']._serialized_end=513
+  _globals['_LISTWAITINGCALLSREQUEST']._serialized_start=515
+  _globals['_LISTWAITINGCALLSREQUEST']._serialized_end=641
+  _globals['_LISTWAITINGCALLSRESPONSE']._serialized_start=643
+  _globals['_LISTWAITINGCALLSRESPONSE']._serialized_end=735
+  _globals['_APPROVECALLREQUEST']._serialized_start=737
+  _globals['_APPROVECALLREQUEST']._serialized_end=831
+  _globals['_APPROVECALLRESPONSE']._serialized_start=833
+  _globals['_APPROVECALLRESPONSE']._serialized_end=894
+  _globals['_DENYCALLREQUEST']._serialized_start=896
+  _globals['_DENYCALLREQUEST']._serialized_end=1003
+  _globals['_DENYCALLRESPONSE']._serialized_start=1005
+  _globals['_DENYCALLRESPONSE']._serialized_end=1063
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,7 @@ class WaitingCall(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     DECIDABLE_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Identifies it in requests, in the history and in the agent's refusal. Not secret."""
     workspace: _builtins.str
@@ -76,6 +77,12 @@ class WaitingCall(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it stops waiting."""
 
+    @_builtins.property
+    def objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """The addresses and objects that the front end resolved for the check, and that are
+        in no argument. They are part of the call, so show them too.
+        """
+
     def __init__(
         self,
         *,
@@ -92,10 +99,11 @@ class WaitingCall(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         decidable: _builtins.bool = ...,
+        objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "approver_permissions", b"approver_permissions", "arguments_json", b"arguments_json", "create_time", b"create_time", "credential_name", b"credential_name", "decidable", b"decidable", "expire_time", b"expire_time", "id", b"id", "key_id", b"key_id", "profile", b"profile", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "approver_permissions", b"approver_permissions", "arguments_json", b"arguments_json", "create_time", b"create_time", "credential_name", b"credential_name", "decidable", b"decidable", "expire_time", b"expire_time", "id", b"id", "key_id", b"key_id", "objects", b"objects", "profile", b"profile", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

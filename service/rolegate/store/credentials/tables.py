@@ -170,7 +170,11 @@ def revoke_apps(connection: sa.Connection, workspace: str, user: str, app: str =
 
 
 def revoke_member(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
-    """Revokes one user's keys and apps in the workspace, and deletes their vault items there."""
+    """Revokes one user's keys and apps in the workspace, and deletes their vault items there.
+
+    Their waiting calls go too, but not their counts, so that leaving and joining resets no limit.
+    """
+    connection.execute(schema.waiting_calls.delete().filter_by(workspace=workspace, user_id=user))
     delete_vault_items(connection, user_id=user, workspace=workspace)
     keys = delete_keys(connection, user, api_keys.c.workspace == workspace)
     return keys + revoke_apps(connection, workspace, user)
@@ -179,6 +183,8 @@ def revoke_member(connection: sa.Connection, workspace: str, user: str) -> list[
 def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:
     """Revokes every key and app in the workspace. Apps keep their other workspaces."""
     delete_vault_items(connection, workspace=workspace)
+    for table in (schema.waiting_calls, schema.counted_calls):
+        connection.execute(table.delete().filter_by(workspace=workspace))
     keys = api_keys.delete().where(api_keys.c.workspace == workspace).returning(api_keys)
     gone: list[Event] = [*map(key_event, connection.execute(keys).all())]
     here = in_workspace(connection, approvals, workspace)

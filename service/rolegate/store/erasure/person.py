@@ -22,6 +22,7 @@ from rolegate.store.sql.event_json import Json
 _WORD = r"(?<![\w@|+-])(?<!\w[.:])(?:{})(?![\w@|+-]|[.:]\w)"
 _PREFIX = re.compile(f"{ROLE_PREFIX}|{GROUP_PREFIX}")
 _QUOTED = re.compile('".*"')
+ESCAPE = re.compile(r"(\\(?:u[0-9a-f]{4}|.))")  # in JSON, where it would join the word after it
 
 
 class Aliases(NamedTuple):
@@ -148,6 +149,10 @@ class Person:
                 return ""
             case "name" | "reason" | "text" | "redacted":
                 return self.note(value, user)
+            case "arguments" | "named_arguments" if user == self.user:
+                return ""
+            case "arguments" | "named_arguments":
+                return "".join(self.note(part, user) for part in ESCAPE.split(value))
             case "email":
                 return self.address(value, user)
             case "restrictions" if value["addresses"]:

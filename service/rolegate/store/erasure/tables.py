@@ -13,7 +13,7 @@ from rolegate.model import addresses
 from rolegate.model.events import Event, InvalidRow
 from rolegate.model.people import Erased, Fact, InGroup, Profile, Suspension, hashed_id
 from rolegate.store.credentials import tables as credentials
-from rolegate.store.erasure.person import Person
+from rolegate.store.erasure.person import ESCAPE, Person
 from rolegate.store.erasure.survey import NOTES, is_user, may_mention, own_invitations
 from rolegate.store.scim import tables as scim
 from rolegate.store.sql import directory, history, retries, revisions, rule_tables, schema
@@ -57,6 +57,22 @@ def _remove_from_scim(connection: sa.Connection, _: Author, person: Person) -> N
 
 def _remove_invitations(connection: sa.Connection, _: Author, person: Person) -> None:
     connection.execute(schema.invitations.delete().where(own_invitations(person)))
+
+
+def _remove_calls(connection: sa.Connection, _: Author, person: Person) -> None:
+    """Deletes their counts, and each waiting call that they made, decided or are named in.
+
+    Rewording someone else's call would change what is approved. It is filed anew if it is repeated.
+    """
+    counted, calls = schema.counted_calls, schema.waiting_calls
+    connection.execute(counted.delete().where(counted.c.user_id == person.user))
+    own = (calls.c.user_id == person.user) | (calls.c.decider == person.user)
+    connection.execute(calls.delete().where(own))
+    texts = calls.c["arguments", "objects", "reason", "credential_name"]
+    found = sa.select(calls.c.id, *texts).where(may_mention(person, *texts))
+    for id_, arguments, *others in connection.execute(found).all():
+        if person.is_mentioned(ESCAPE.sub(" ", arguments), others):
+            connection.execute(calls.delete().where(calls.c.id == id_))
 
 
 def _hash_suspensions(connection: sa.Connection, author: Author, person: Person) -> None:
@@ -144,6 +160,7 @@ ERASERS: dict[Callable[[sa.Connection, Author, Person], None], tuple[sa.Table, .
     _remove_from_directory: (schema.profiles, schema.in_groups),
     _remove_from_scim: (schema.scim_resources, schema.scim_terms),
     _remove_invitations: (schema.invitations,),
+    _remove_calls: (schema.counted_calls, schema.waiting_calls),
     _hash_suspensions: (suspensions,),
     _reword_notes: tuple(column.table for column in NOTES),
     _rewrite_applied: (applied, erased),

@@ -144,7 +144,7 @@ class Database:
             yield connection
 
     @contextmanager
-    def writing(self, lock: Lock = Lock.CREDENTIALS) -> Iterator[sa.Connection]:
+    def writing(self, lock: Lock | str = Lock.CREDENTIALS) -> Iterator[sa.Connection]:
         """Opens a transaction that holds the lock, and commits it durably when the block ends."""
         with self._locked(lock) as connection:
             self._require_usable(connection)
@@ -248,7 +248,7 @@ class Database:
         return engine
 
     @contextmanager
-    def _locked(self, lock: Lock) -> Iterator[sa.Connection]:
+    def _locked(self, lock: Lock | str) -> Iterator[sa.Connection]:
         with self._connect(self.engine, writes=True) as connection:
             if not self.is_sqlite:
                 # Each statement must see what the last holder of the lock wrote.

@@ -11,7 +11,7 @@ from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
 
-from rolegate.model import invitations, people, scim  # noqa: F401  they add their events to TYPES
+from rolegate.model import invitations, people, scim, waiting_calls  # noqa: F401  they fill TYPES
 from rolegate.model.errors import Malformed
 from rolegate.model.events import RULE, TYPES, BaseEvent, Event, Text
 from rolegate.model.restrictions import Restrictions

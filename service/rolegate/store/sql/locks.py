@@ -3,10 +3,13 @@
 Changes under a lock run one after another. There are two locks so that a key can be revoked during
 a long change to the rules, or while someone has left a transaction open on them. A change that
 needs both takes RULES first, and CREDENTIALS as late as it can.
+
+A check that counts a call takes neither. It locks a name of its own, which stands for its person.
 """
 
 import time
 from enum import Enum
+from hashlib import sha256
 
 import sqlalchemy as sa
 from sqlalchemy.exc import OperationalError
@@ -35,13 +38,14 @@ _HOLDERS = sa.text("""
     ORDER BY pid""")
 
 
-def take(connection: sa.Connection, lock: Lock, seconds: float = LONGEST_WAIT) -> None:
+def take(connection: sa.Connection, lock: Lock | str, seconds: float = LONGEST_WAIT) -> None:
     """Takes the lock until the transaction ends. `seconds` also limits later waits for locks."""
     if connection.dialect.name == "postgresql":
+        key = lock.value if isinstance(lock, Lock) else _key_of(lock)
         connection.exec_driver_sql(
             f"SET LOCAL lock_timeout = '{seconds}s'; "
             f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_WAIT}s'; "
-            f"SELECT pg_advisory_xact_lock({lock.value})"
+            f"SELECT pg_advisory_xact_lock({key})"
         )
 
 
@@ -88,6 +92,10 @@ def holder(connection: sa.Connection, lock: Lock, seconds: float) -> str:
         return "an open transaction on the SQLite file"
     pids = connection.scalars(_HOLDERS, {"key": lock.value, "tables": _TABLES[lock]})
     return f"an open transaction (PostgreSQL pid {', '.join(map(str, pids)) or 'unknown'})"
+
+
+def _key_of(name: str) -> int:
+    return int.from_bytes(sha256(name.encode()).digest()[:7])
 
 
 def _timed_out(error: OperationalError) -> bool:

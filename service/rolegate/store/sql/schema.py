@@ -402,6 +402,28 @@ invitations = _table(
     *(_required(name, Moment) for name in ("create_time", "expire_time")),
 )
 
+# A person's allowed calls of an entry that has a limit; see calls/counts.py. The workspace is ""
+# for a public entry's calls in workspaces of which they are no member.
+counted_calls = _table(
+    "rolegate_counted_call",
+    *map(_key, ("workspace", "user_id", "entry")),
+    _key("serial", sa.BigInteger),
+    _required("time_us", sa.BigInteger),
+)
+
+# The fields of a `WaitingCall`. `revision` is that of its check, unless rules come from files.
+waiting_calls = _table(
+    "rolegate_waiting_call",
+    _key("id"),
+    *_texts("workspace", "user_id", "key_id", "app", "credential_name"),
+    *_texts("tool", "digest", "state", "decider", "reason"),
+    _required("decider_groups", sa.JSON),
+    *(_required(name, Moment) for name in ("create_time", "expire_time")),
+    sa.Column("revision", sa.BigInteger),
+    _required("objects", sa.JSON),
+    _required("arguments"),
+)
+
 # In the decision log, times are microseconds since 1970, which are easy to group by.
 # The writer picks `serial`, so it can safely resend a row when it does not know if that arrived.
 # `details` is empty, or a JSON object with the rarer keys of a line in the file log.

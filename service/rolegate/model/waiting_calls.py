@@ -1,0 +1,141 @@
+"""A call that waits for a second person: what makes two calls the same, and its history events."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from hashlib import sha256
+from typing import Literal, NamedTuple
+
+from rolegate.model import limits
+from rolegate.model.events import BaseEvent
+from rolegate.model.numbers import EXACT_IN_JSON
+from rolegate.model.request import ObjectAccess, Request
+
+LIFE = timedelta(hours=1)
+# Nobody can look up whether an approver is still in the groups that their front end asserted.
+LIFE_WITH_ASSERTED_GROUPS = timedelta(minutes=15)
+MOST_WAITING = 20  # of one person, in one workspace
+MOST_BYTES = 64 * 1024  # of one call's arguments and objects, as JSON
+_DEEPEST = 30
+_NOT_PLAIN = re.compile("[^ -~]+")
+
+State = Literal["waiting", "approved", "denied", "used"]
+
+
+class CannotWait(Exception):
+    """An approver could not be shown the call exactly. The message says why."""
+
+
+class Contents(NamedTuple):
+    """What an approver sees of a request."""
+
+    arguments: str  # JSON
+    objects: tuple[ObjectAccess, ...]  # those that the front end resolved
+    digest: str  # equal for two requests of one person and workspace, if they are the same call
+
+    @classmethod
+    def of(cls, request: Request) -> "Contents":
+        """Raises CannotWait."""
+        arguments, objects = _exact(request.arguments, 0), tuple(sorted({*request.resolved}))
+        text = shown(arguments)
+        if len(text.encode()) + sum(len(shown(one).encode()) for one in objects) > MOST_BYTES:
+            raise CannotWait(f"its arguments are over the limit of {MOST_BYTES // 1024} KiB")
+        credential = request.caller.credential
+        call = credential and (credential.kind, credential.id), request.name, arguments, objects
+        return cls(text, objects, sha256(json.dumps(call, sort_keys=True).encode()).hexdigest())
+
+
+@dataclass(frozen=True, slots=True)
+class WaitingCall:
+    """It keeps this name once it has been decided, until `expire_time`."""
+
+    id: str
+    workspace: str
+    user: str
+    key_id: str
+    app: str
+    credential_name: str
+    tool: str
+    contents: Contents
+    create_time: datetime
+    expire_time: datetime
+    state: State = "waiting"
+    decider: str = ""
+    decider_groups: Collection[str] = ()  # the asserted ones, if their permissions depend on those
+    reason: str = ""  # of a denial
+
+
+def shown(value: object) -> str:
+    """Returns JSON in which every character that could hide or reorder text is escaped."""
+
+    def escaped(run: re.Match[str]) -> str:
+        if run[0].isprintable():
+            return run[0]
+        return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in run[0])
+
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+    return _NOT_PLAIN.sub(escaped, text)
+
+
+def _exact(value: object, depth: int) -> object:
+    """Returns the value in one spelling, whichever transport brought it. Raises CannotWait."""
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, int | float):
+        if abs(value) >= EXACT_IN_JSON or math.isnan(value):
+            raise CannotWait("it holds a number that cannot be known exactly; send it as a string")
+        return int(value) if value == int(value) else value
+    if depth > _DEEPEST:
+        raise CannotWait(f"its arguments are nested more than {_DEEPEST} deep")
+    if isinstance(value, list | tuple):
+        if len(value) > limits.OBJECTS:  # so it may have been cut on the way
+            raise CannotWait(f"it holds a list of more than {limits.OBJECTS:,} items")
+        return [_exact(item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _exact(item, depth + 1) for key, item in value.items()}
+    raise CannotWait("it holds a value that is not JSON")
+
+
+@dataclass(frozen=True)
+class _Decided(BaseEvent):
+    """The entry's actor decided a call of `user`.
+
+    Arguments can be private, such as a mail's text. So a workspace's admins, who need not be
+    approvers, are shown only those that the catalog names.
+    """
+
+    id: str
+    user: str
+    tool: str
+    arguments: str  # JSON, which is cut if it is long
+    named_arguments: str
+    objects: tuple[tuple[str, ...], ...]  # each is (kind, object, access)
+
+    def described(self, call: str) -> str:
+        raise NotImplementedError
+
+    def words(self, redacted: bool = False) -> str:
+        parts = [f"call {self.id} by {self.user}: {self.tool}"]
+        parts.append(self.named_arguments if redacted else self.arguments)
+        parts += (f"on the {kind} {shown(value)}" for kind, value, _ in self.objects)
+        return self.described(" ".join(filter(None, parts)))
+
+    def redacted_words(self) -> str:
+        return self.words(redacted=True)
+
+
+@dataclass(frozen=True)
+class CallApproved(_Decided, type_name="call_approved"):
+    def described(self, call: str) -> str:
+        return f"approval of the {call}"
+
+
+@dataclass(frozen=True)
+class CallDenied(_Decided, type_name="call_denied"):
+    reason: str
+
+    def described(self, call: str) -> str:
+        return f"denial of the {call}" + (f"; reason: {self.reason}" if self.reason else "")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import UTC
 from typing import ClassVar
 
-from rolegate.model.names import ANY, ROLE_PREFIX, quoted
+from rolegate.model.names import ANY, ROLE_PREFIX, quoted, unescaped
 from rolegate.model.restrictions import Restrictions
 from rolegate.model.rules import Rule, line_of
 
@@ -66,7 +66,7 @@ def subjects(event: Event) -> list[str] | None:
     if not isinstance(event, BaseEvent):
         cells = event.cells()
     elif isinstance(event, InvalidRow) and not event.workspace:
-        cells = tuple(event.text.split(", "))
+        cells = tuple(map(unescaped, event.text.split(", ")))
     else:
         return None
     named = {"p": cells[1:2], "g": cells[1:3], "g2": cells[1:3]}.get(cells[0], ())

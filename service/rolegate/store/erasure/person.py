@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rolegate.model import addresses
 from rolegate.model.events import RULE, TYPES, CatalogEvent, Text
 from rolegate.model.invitations import Invitation
-from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, escaped
 from rolegate.model.objects import ADDRESS
 from rolegate.store.sql.event_json import Json
 
@@ -49,7 +49,7 @@ class Person:
     @property
     def terms(self) -> list[str]:
         """Text that has none of these, in any letter case, does not mention the person."""
-        return [self.user, *self.aliases.emails, *self.aliases.names]
+        return [*self._spellings, *self.aliases.emails, *self.aliases.names]
 
     @cached_property
     def confirmed(self) -> list[str]:
@@ -119,7 +119,8 @@ class Person:
         if kind == Text.type_name and user == self.user:  # it quotes the name of a key
             texts = "text", "redacted"
             stored = stored | {name: _QUOTED.sub('""', stored.get(name, "")) for name in texts}
-        if self.user in map(str.strip, stored.get("text", "").split(", ")[1:2]):  # an invalid row
+        holder = map(str.strip, stored.get("text", "").split(", ")[1:2])  # of an invalid row
+        if not self._spellings.isdisjoint(holder):
             user = self.user
         if kind == Invitation.type_name and stored["id"] in self.aliases.invitations:
             email = self.address(stored["email"], self.user)
@@ -165,13 +166,18 @@ class Person:
         return value
 
     @cached_property
+    def _spellings(self) -> set[str]:
+        """Their id as it is, in a row, and in a quoted cell."""
+        return {self.user, escaped(self.user), self.user.replace('"', '""')}
+
+    @cached_property
     def _any_word(self) -> re.Pattern[str]:
         return self._pattern(self.terms)
 
     @cached_property
     def _own_word(self) -> re.Pattern[str]:
         # A display name such as "payroll" must not hide which files they opened.
-        return self._pattern([self.user, *self.aliases.emails, *self.confirmed])
+        return self._pattern([*self._spellings, *self.aliases.emails, *self.confirmed])
 
     @cached_property
     def _confirmed_word(self) -> re.Pattern[str]:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from rolegate.formats.lines import split_lines
 from rolegate.model import addresses
 from rolegate.model.invitations import Invitation, InvitationAccepted
-from rolegate.model.names import ANY
+from rolegate.model.names import ANY, escaped, unescaped
 from rolegate.model.people import InGroup, Profile
 from rolegate.store.erasure.person import Aliases, Person, canonical
 from rolegate.store.sql import directory, history, invitations, schema
@@ -50,7 +50,7 @@ class Stored:
 
 def is_user(cell: sa.ColumnElement[Any], user: str) -> _Where:
     """Matches a cell that plain SQL may have padded or, on SQLite, stored as bytes."""
-    return sa.func.trim(sa.cast(cell, sa.Text)) == user
+    return sa.func.trim(sa.cast(cell, sa.Text)).in_({user, escaped(user)})
 
 
 def may_mention(person: Person, *columns: sa.ColumnElement[Any]) -> _Where:
@@ -200,7 +200,7 @@ def _in_use(connection: sa.Connection, person: Person) -> Iterator[tuple[str, st
     for table, pattern in ((RULES["addresses"], "v2"), (RULES["objects"], "v3")):
         query = sa.select(table.c.v0, table.c[pattern])
         rows = connection.execute(query.where(may_mention(person, table.c[pattern])))
-        yield from ((holder, canonical(str(text))) for holder, text in rows)
+        yield from ((unescaped(holder), canonical(str(text))) for holder, text in rows)
     for table in (api_keys, approvals):
         query = sa.select(table.c.user_id, table.c.addresses)
         rows = connection.execute(query.where(may_mention(person, table.c.addresses)))

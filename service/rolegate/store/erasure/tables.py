@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from rolegate.common.rule_lines import join_line, split_line
 from rolegate.model import addresses
 from rolegate.model.events import Event, InvalidRow
 from rolegate.model.people import Erased, Fact, InGroup, Profile, Suspension, hashed_id
@@ -111,8 +112,8 @@ def _rewrite_applied(connection: sa.Connection, _: Author, person: Person) -> No
     """Drops their lines. It keeps hashes, so that a folder which has those cannot add them anew."""
 
     def without(text: str) -> str:
-        lines = (line.split(", ") for line in text.split("\n"))
-        return "\n".join(", ".join(cells) for cells in lines if person.cells(cells) == cells)
+        lines = map(split_line, text.split("\n"))
+        return "\n".join(join_line(cells) for cells in lines if person.cells(cells) == cells)
 
     found = applied.select().where(may_mention(person, applied.c.lines, applied.c.withdrawn))
     for row in connection.execute(found).all():

@@ -170,9 +170,7 @@ async def _approval_stands(call: WaitingCall, policy: PolicyView, policy_for: Po
     approver, workspace = Caller(call.decider, groups=call.decider_groups), call.workspace
     rule, theirs = rule_of(policy.catalog, call.tool), await policy_for(approver, workspace)
     try:
-        return bool(
-            rule and not approver_refusal(theirs, approver, workspace, rule, call.user)
-        )
+        return bool(rule and not approver_refusal(theirs, approver, workspace, rule, call.user))
     except Malformed:  # groups have been switched on, and the id now names one
         return False
 

@@ -24,6 +24,7 @@ from rolegate.model.waiting_calls import CallApproved, CallDenied, WaitingCall, 
 from rolegate.store.calls.store import NOT_WAITING, CallStore, DecideCall
 from rolegate.store.calls.waiting import Position
 from rolegate.store.credentials.store import CredentialStore, OnBehalf
+from rolegate.store.sql.history import Author
 from rolegate.v1 import waiting_call_pb2 as pb
 
 _IN_HISTORY = 2000  # characters of a call's arguments
@@ -101,7 +102,8 @@ class WaitingCalls:
 
         on_behalf = OnBehalf(caller, workspace, "", authorize)
         change = DecideCall(event, caller.user, groups)
-        return waiting_message(await store.commit(change, context.author(request), on_behalf), rule)
+        author = Author("ApproveCall" if denial is None else "DenyCall", context.sender)
+        return waiting_message(await store.commit(change, author, on_behalf), rule)
 
     def _require_database(self) -> tuple[CallStore, CredentialStore]:
         if self._stores is None:

@@ -25,9 +25,9 @@ from rolegate.model.request import (
     read_values,
     resolved_uses,
     uses_of,
-    with_target_as_object,
 )
 from rolegate.model.rules import AnyGrant, Inclusion, PermissionGrant, Rule
+from rolegate.model.target import with_target_as_object
 
 _Blocked = list[tuple[Use, Obstacle]]
 

@@ -1,18 +1,17 @@
 """The question that `decide` answers, and the addresses and objects that its call would use."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from rolegate.common.selectors import Fault, Step, fold
+from rolegate.common.selectors import Fault, fold
 from rolegate.model import limits
-from rolegate.model.addresses import READ, WRITE, Access, unicode_domain
+from rolegate.model.addresses import Access, unicode_domain
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry, Kind
 from rolegate.model.depth import Depth
-from rolegate.model.errors import Malformed, Unanswerable
-from rolegate.model.names import quoted
+from rolegate.model.errors import Malformed
 from rolegate.model.objects import ADDRESS, ADDRESS_TYPE, ObjectType
 
 # "unstated" means that the front end may have pruned what the selector would find.
@@ -50,6 +49,7 @@ class Request:
     preliminary: bool = False  # makes it a probe, if an allowed call would use something up
     reported: bool = False  # a front end's report of a call's outcome, and not a check
     target: tuple[str, str] | None = None  # the kind and id of an object that the tool is used on
+    properties: Mapping[str, object] | None = None  # the target's; they can be bound as arguments
 
     def covers_selectors(self, entry: Entry) -> bool:
         """Returns whether `arguments` holds everything that the entry's selectors could find."""
@@ -186,38 +186,3 @@ def _split(
     for flaw, given in found:
         parts = split(given) if flaw is None and isinstance(given, str) else (given,)
         yield from ((flaw, part) for part in parts)
-
-
-def with_target_as_object(entry: Entry, request: Request, kind: str, value: str) -> Request:
-    """Turns AuthZEN's question, "may they use this tool on that object?", into an ordinary call.
-
-    If the tool has just one binding and no arguments were sent, the target becomes that argument.
-    Otherwise it must be granted in addition to what the arguments name. Raises Unanswerable.
-    """
-    access = access_to(entry, kind)
-    if not binds_one(entry) or request.selectors is None:
-        resolved, is_address = [ObjectAccess(kind, value, access)], int(kind == ADDRESS)
-        return replace(request, target=None, resolved=resolved, resolved_addresses=is_address)
-    (only,) = entry.bindings
-    return replace(request, target=None, arguments=_holding(only.steps, value), selectors=None)
-
-
-def binds_one(entry: Entry) -> bool:
-    return len(entry.bindings) == 1
-
-
-def access_to(entry: Entry, kind: str) -> Access:
-    """Returns the least access with which a tool uses this kind. Raises Unanswerable."""
-    found = {binding.access for binding in entry.bindings if binding.kind == kind}
-    if not found:
-        raise Unanswerable(f"{quoted(entry.name)} takes no object of the kind {quoted(kind)}")
-    return READ if READ in found else WRITE
-
-
-def _holding(steps: tuple[Step, ...], value: str) -> dict[str, object]:
-    """Builds arguments in which `steps` find this value and no other."""
-    step, rest = steps[0], steps[1:]
-    held: object = _holding(rest, value) if rest else value
-    for _ in range(step.lists):
-        held = [held]
-    return {step.key: held}

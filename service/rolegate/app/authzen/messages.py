@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
+from math import ceil
 from typing import Any, NamedTuple
 
 from rolegate.app.checks import Outcome
@@ -40,22 +41,33 @@ class Action(NamedTuple):
     arguments: Json | None = None  # None if the front end did not say
 
 
+class Resource(NamedTuple):
+    type: str
+    id: str
+    properties: Json = _NOTHING
+
+
 def read_evaluation(workspace: str, body: Json) -> Request:
-    action, (type_, id_) = read_action(body), read_resource(body)
+    action, resource = read_action(body), read_resource(body)
     context = optional_object(body, "context")
-    request = question(read_subject(body), workspace, action, type_, id_)
+    request = question(read_subject(body), workspace, action, resource)
     if context:
         request.confirmed = context.get("confirmed") is True
+        request.probe = context.get("probe") is True
+        request.recheck = context.get("recheck") is True
         if context.get("call_id") is not None:
             request.call_id = call_id_of(text(context, "context", "call_id"))
     return request
 
 
-def question(caller: Caller, workspace: str, action: Action, type_: str, id_: str) -> Request:
+def question(caller: Caller, workspace: str, action: Action, resource: Resource) -> Request:
+    type_, id_, properties = resource
     if kind := ENTRY_METHODS.get((action.name, type_)):
         request = Request(caller, workspace, id_, _NOTHING, (), kind)
     else:
         request = Request(caller, workspace, action.name, _NOTHING, target=(type_, id_))
+        request.properties = properties
+    request.drops_empty = False  # the front end passes an empty argument on as it is
     if action.arguments is not None and kind != "resource":
         request.arguments, request.selectors = action.arguments, None
     return request
@@ -115,10 +127,11 @@ def read_action(body: Json) -> Action:
     return Action(text(action, "action", "name"), arguments)
 
 
-def read_resource(body: Json) -> tuple[str, str]:
-    """Returns the resource's type and id."""
+def read_resource(body: Json) -> Resource:
     resource = entity(body, "resource")
-    return text(resource, "resource", "type"), text(resource, "resource", "id")
+    type_, id_ = text(resource, "resource", "type"), text(resource, "resource", "id")
+    properties = resource.get("properties")
+    return Resource(type_, id_, properties if isinstance(properties, dict) else _NOTHING)
 
 
 def entity(body: Json, key: str) -> Json:
@@ -159,9 +172,9 @@ def encoded_decision(outcome: Outcome) -> bytes:
     user = caller.user if caller.credential else ""  # a token alone does not tell the front end
     if (refusal := outcome.refusal) is None:
         return b'{"decision":true,"context":{"user":%b}}' % encoded(user) if user else _ALLOWED
-    # A refusal that names an address or an object seldom repeats, so it is not cached.
-    rare = refusal.address or refusal.object or refusal.objects
-    fields = (_refusal_json if rare else _cached_refusal_json)(refusal)
+    # A refusal that names an object, a time or an approval seldom repeats, so it is not cached.
+    named = refusal.address or refusal.object or refusal.objects or refusal.approval_id
+    fields = (_refusal_json if named or refusal.retry_after else _cached_refusal_json)(refusal)
     owner = b'"user":%b,' % encoded(user) if user else b""
     return b'{"decision":false,"context":{%b%b}}' % (owner, fields)
 
@@ -185,6 +198,9 @@ def refusal_parts(refusal: Refusal) -> dict[str, object]:
         "kind": refusal.kind,
         "object": refusal.object,
         "objects": [use._asdict() for use in refusal.objects],
+        "all_arguments": refusal.all_arguments,
+        "retry_after": ceil(refusal.retry_after),
+        "approval_id": refusal.approval_id,
     }
     return {name: part for name, part in parts.items() if part}
 

@@ -3,10 +3,11 @@
 A search tries each of its candidates with `decide`, so it always agrees with checks.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from hashlib import sha256
+from itertools import islice
 from json import dumps
 from time import monotonic, perf_counter
 from types import SimpleNamespace
@@ -14,7 +15,14 @@ from typing import NamedTuple
 
 from rolegate.analysis.candidates import members_who_might
 from rolegate.app.authzen import messages
-from rolegate.app.authzen.messages import ENTRY_METHODS, Action, Json, optional_object, question
+from rolegate.app.authzen.messages import (
+    ENTRY_METHODS,
+    Action,
+    Json,
+    Resource,
+    optional_object,
+    question,
+)
 from rolegate.app.checks import Checks, Outcome, read_each
 from rolegate.app.context import CallContext, WaitLimit
 from rolegate.app.paging import Page
@@ -25,11 +33,16 @@ from rolegate.model.callers import Caller
 from rolegate.model.cancellation import cancellable
 from rolegate.model.errors import Malformed, Outage, Unanswerable
 from rolegate.model.names import ANY
-from rolegate.model.request import Request, access_to, binds_one
+from rolegate.model.personal import expanded
+from rolegate.model.request import Request
+from rolegate.model.target import access_to
 from rolegate.store.concurrency import Threads
 from rolegate.store.fairness import Party
 
 _PAGE = 1000
+_TOKEN = re.compile(
+    r"([0-9a-f]{16})\.(1000|[0-9]{1,3})\.(.*)"
+).fullmatch  # search, limit, last name
 # For each `evaluations_semantic`, the verdict at which a batch stops.
 _ENDS_AT = {"execute_all": None, "deny_on_first_deny": False, "permit_on_first_permit": True}
 
@@ -42,19 +55,26 @@ class _Search(NamedTuple):
 
 
 class _Results:
-    """One page of a search. A page token is valid only for the search that gave it out."""
+    """One page of a search. A page token is valid only for the search and limit that gave it."""
 
     def __init__(self, workspace: str, body: Json) -> None:
         page = optional_object(body, "page")
-        limit, token = page.get("limit") or _PAGE, page.get("token") or ""
-        if type(limit) is not int or limit < 0:
+        limit, token = page.get("limit"), page.get("token") or ""
+        if limit is not None and (type(limit) is not int or limit < 0):
             raise Malformed("page.limit must be a whole number that is not negative")
         asked = [workspace, *map(body.get, ("subject", "action", "resource", "context"))]
-        self._digest = sha256(dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
-        if not isinstance(token, str) or (token and not token.startswith(self._digest)):
-            raise Malformed("page.token is not one that this search gave out")
-        token = token.removeprefix(self._digest)
-        self._page = Page(SimpleNamespace(page_size=limit, page_token=token))
+        digest = sha256(dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
+        self._size, after = _PAGE if limit is None else min(limit, _PAGE), ""
+        if token:
+            if not (isinstance(token, str) and (parts := _TOKEN(token)) and parts[1] == digest):
+                raise Malformed("page.token is not one that this search gave out")
+            earlier, after = int(parts[2]), parts[3]
+            if limit is not None and self._size != earlier:
+                raise Malformed("page.limit must be the same for every page of a search")
+            if limit is None:  # as in the specification's own example
+                self._size = earlier or _PAGE
+        self._after = Page(SimpleNamespace(page_size=0, page_token=after)).after
+        self._start = f"{digest}.{self._size}."
         self.workspace = workspace
 
     def of(self, policy: PolicyView, search: _Search, deadline: float | None) -> Json:
@@ -63,10 +83,12 @@ class _Results:
                 raise Outage("the search took too long")
             return _is_open(policy, search.question(candidate))
 
-        after = self._page.after
-        later = (name for name in cancellable(search.candidates(after)) if name > after)
-        names, token = self._page.cut(filter(found, later), str)
-        page = {"next_token": token and self._digest + token, "count": len(names)}
+        later = (name for name in cancellable(search.candidates(self._after)) if name > self._after)
+        matches = filter(found, later)
+        names = [*islice(matches, self._size)]
+        last = names[-1] if names else self._after
+        token = self._start + Page.token(last) if next(matches, None) else ""
+        page = {"next_token": token, "count": len(names)}
         answer = {"page": page, "results": [*map(search.result, names)]}
         return answer | {"context": search.context} if search.context else answer
 
@@ -100,9 +122,12 @@ class AuthzenService:
         policy = await self._checks.workspace_snapshot(workspace, context.deadline)
         if type_ not in messages.USER_TYPES:
             return _no_results('only subjects of the type "user" or "identity" can be found')
+        call = question(Caller(""), workspace, action, resource)
+        if resource.properties:  # the answer may then need no grant of the resource itself
+            call.target = None
         search = _Search(
-            partial(members_who_might, policy, question(Caller(""), workspace, action, *resource)),
-            lambda user: question(Caller(user), workspace, action, *resource),
+            partial(members_who_might, policy, call),
+            lambda user: question(Caller(user), workspace, action, resource),
             lambda user: {"type": type_, "id": user},
             {},
         )
@@ -118,26 +143,25 @@ class AuthzenService:
             if kind := ENTRY_METHODS.get((action.name, type_)):
                 candidates = policy.catalog.section(kind)
             else:
-                granted = _granted(policy, caller, workspace, action, type_)
-                candidates = (pattern for pattern in granted if ANY not in pattern)
-                # rolegate knows grants but not objects, so it cannot list what a wildcard covers.
-                if wildcards := sorted(pattern for pattern in granted if ANY in pattern):
-                    notes = {"patterns": wildcards}
-            ask = partial(question, caller, workspace, action, type_)
+                candidates, patterns = _granted(policy, caller, workspace, action, type_)
+                notes = notes or patterns
             return _Search(
-                partial(_later, candidates), ask, lambda id_: {"type": type_, "id": id_}, notes
+                partial(_later, candidates),
+                lambda id_: question(caller, workspace, action, Resource(type_, id_)),
+                lambda id_: {"type": type_, "id": id_},
+                notes,
             )
 
         return await self._search_for_subject("SearchResource", search, workspace, body, context)
 
     async def search_action(self, workspace: str, body: Json, context: CallContext) -> bytes:
-        type_, id_ = messages.read_resource(body)
+        resource = messages.read_resource(body)
 
         def search(policy: PolicyView, caller: Caller) -> _Search:
-            methods = (method for method, of in ENTRY_METHODS if of == type_)
+            methods = (method for method, of in ENTRY_METHODS if of == resource.type)
             return _Search(
                 partial(_later, {*policy.catalog.tools, *methods}),
-                lambda name: question(caller, workspace, Action(name), type_, id_),
+                lambda name: question(caller, workspace, Action(name), resource),
                 lambda name: {"name": name},
                 _why_nothing(policy, caller, workspace),
             )
@@ -203,12 +227,13 @@ def _no_results(why: str) -> bytes:
 
 
 def _is_open(policy: PolicyView, request: Request) -> bool:
-    """Returns whether a call is allowed, or lacks only a confirmation or its arguments."""
+    """Returns whether a call is allowed, or lacks only its arguments or someone's agreement."""
+    request.confirmed = request.approved = True  # nothing runs on the answer
     try:
         decision = decide(policy, request)
     except Unanswerable:
         return False
-    if decision.refusal is None or decision.refusal.code == "confirmation_required":
+    if decision.refusal is None:
         return True
     bare = request.selectors is not None and request.target is None
     return bare and decision.refusal.code in ("address_required", "object_required")
@@ -216,18 +241,34 @@ def _is_open(policy: PolicyView, request: Request) -> bool:
 
 def _granted(
     policy: PolicyView, caller: Caller, workspace: str, tool: Action, kind: str
-) -> list[str]:
-    """Returns the caller's patterns with which they could call the tool."""
-    entry = policy.catalog.tools.get(tool.name)
-    call = question(caller, workspace, Action("tools/call", tool.arguments), "tool", tool.name)
-    if entry and (tool.arguments is not None or binds_one(entry)) and _is_open(policy, call):
-        member = policy.member_for(caller, workspace)
-        allowlist = caller.credential.addresses if caller.credential else None
-        with suppress(Unanswerable):
-            enough = access_to(entry, kind), WRITE
-            patterns = member.granted(allowlist).get(kind, {}) if member else {}
-            return [pattern for pattern, access in patterns.items() if access in enough]
-    return []
+) -> tuple[list[str], Json]:
+    """Returns the single objects with which the caller might call the tool, and a `context`.
+
+    rolegate knows grants but not objects, so the context has each wildcard and range as it is.
+    """
+    entry, member = policy.catalog.tools.get(tool.name), policy.member_for(caller, workspace)
+    if not (entry and member and any(binding.kind == kind for binding in entry.bindings)):
+        return [], {}
+    call = Action("tools/call", tool.arguments), Resource("tool", tool.name)
+    is_enough = tool.arguments is not None or len(entry.bindings) == 1
+    if not (is_enough and _is_open(policy, question(caller, workspace, *call))):
+        return [], {}
+
+    type_, access = policy.catalog.type_of(kind), access_to(entry, kind)
+    allowlist = caller.credential.addresses if caller.credential else None
+    single, wide = set[str](), set[str]()
+    for written, granted in member.granted(allowlist).get(kind, {}).items():
+        pattern = expanded(written, caller.user) if type_.personal else written
+        if pattern is None or granted not in (access, WRITE):
+            continue
+        if ANY not in written and not (type_.family == "number" and ".." in pattern):
+            single.add(pattern)
+        elif pattern == written or member.may_use(kind, type_, pattern, access):
+            wide.add(pattern)
+    cut = {one for p in wide for one in type_.protections.cut_from(p)} if type_.protections else ()
+    closed = [one for one in cut if not member.may_use(kind, type_, one, access)]
+    notes = {"patterns": sorted(wide), "protected": sorted(closed)}
+    return [*single], {name: patterns for name, patterns in notes.items() if patterns}
 
 
 def _why_nothing(policy: PolicyView, caller: Caller, workspace: str) -> Json:

@@ -9,7 +9,8 @@ from typing import Any
 
 from rolegate.cli.shared.options import typed
 from rolegate.common.flags import OnceOnlyCommand
-from rolegate.model.errors import Error
+from rolegate.model import names
+from rolegate.model.errors import Error, Malformed
 
 # (flag, other flag, commands): the other flag makes the first one useless on these commands. No
 # commands means all of them.
@@ -74,6 +75,7 @@ class CheckedCommand(OnceOnlyCommand):
         self._refuse_useless_flags(ctx)
         self._settle_gateway(ctx)
         self._refuse_misspelt_variables(ctx)
+        self._refuse_split_groups(ctx)
         return rest
 
     def _refuse_useless_flags(self, ctx: Any) -> None:
@@ -94,6 +96,18 @@ class CheckedCommand(OnceOnlyCommand):
         # ROLEGATE_AS limits what a change may do, so ignoring it would be unsafe.
         if "ROLEGATE_AS" in os.environ and "--actor" in flags and "--as" not in flags:
             raise Error("this command cannot act for a user, so unset ROLEGATE_AS")
+
+    def _refuse_split_groups(self, ctx: Any) -> None:
+        """A variable is split at spaces, so "Sales, EMEA" would put people in the group EMEA."""
+        for flag in self.params:
+            if flag.opts[0] in ("--group", "--jwt-group") and not typed(ctx, flag.name or ""):
+                groups = ctx.params[flag.name] or ()
+                try:
+                    for group in groups if len(groups) > 1 else ():
+                        names.name(group, "group")
+                except Malformed:
+                    message = f"{flag.envvar} is split at spaces, so use {flag.opts[0]} instead"
+                    raise Error(f"{message} for a name with punctuation") from None
 
     def _settle_gateway(self, ctx: Any) -> None:
         """Lets a typed flag win over a variable, where one of them is --gateway."""

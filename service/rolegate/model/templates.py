@@ -11,8 +11,6 @@ from rolegate.model import limits, paths
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
 
-TEMPLATE_VARIABLE = VARIABLE
-
 _PARAMETER = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*\*?").fullmatch
 # A server that decodes a URI before it parses it would find another parameter, or another path.
 _ESCAPES_ITS_VALUE = re.compile(r"[&;][^&;=]*=|[/\\]\.\.(?:[/\\]|\Z)").search

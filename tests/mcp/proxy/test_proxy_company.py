@@ -12,6 +12,7 @@ from tests.mcp.firm import DRAFT, NO_FIELDS, Firm, Person, token
 from tests.mcp.issuer import identity_provider
 from tests.mcp.proxies import Backend, http_proxy, proxied
 from tests.mcp.proxy.test_proxy_http import AUDIENCE, ISSUER, signed
+from tests.mcp.proxy.test_proxy_sign_in import advertised
 from tests.mcp.support import (
     NEW,
     OLD,
@@ -59,6 +60,18 @@ def running(flags, tmp_path_factory):
     backend = files_server(home := tmp_path_factory.mktemp("proxy"))
     with http_proxy(None, home, *flags, "--", *backend.command) as url:
         yield url, backend
+
+
+def test_only_the_named_servers_scopes_are_advertised(flags, tmp_path):
+    policies = company.write(tmp_path / "policy")
+    entries = {"tools": "files/read", "resources": "files/a://b", "prompts": "files2/other"}
+    catalog = "[permissions]\n" + "".join(f'{name} = "It"\n' for name in (*entries, "unused"))
+    catalog += "".join(f'[{n}."{entry}"]\nrequires = ["{n}"]\n' for n, entry in entries.items())
+    for file in policies.iterdir():
+        file.write_text(catalog if file.name == "catalog.toml" else "")
+    own = ["--embed", policies, *flags[2:], "--", *files_server(tmp_path).command]
+    with http_proxy(None, tmp_path, *own) as url:
+        assert advertised(url) == (["tools", "resources"],) * 2
 
 
 def zoe(*roles, scope="files:read files:write"):
@@ -198,7 +211,7 @@ async def test_a_dry_run_warns_authenticates_and_challenges_nobody(flags, tmp_pa
         ("--jwt-group staff", "JWTs need all of"),
         ("--jwt-groups-claim groups", "JWTs need all of"),
         ("{} --jwt-group group:staff", 'may not start with "group:"'),
-        ("{} --jwt-group a,b", "holds a comma"),
+        ("{} --jwt-group a*b", 'holds a "*"'),
         ("{} --embed policies --unsafe-audit-only", "needs --decision-log"),
         ("{} --decision-log decisions.log", "--decision-log needs --embed"),
     ],

@@ -93,6 +93,13 @@ async def test_only_an_access_token_passes(bearers, caplog, type_, claims, accep
     assert ("may be an ID token" in caplog.text) != accepted
 
 
+async def test_each_of_several_audiences_is_accepted_and_no_other(bearers):
+    verifier = bearers(audiences=[AUDIENCE, f"api://{AUDIENCE}"])
+    ours = [AUDIENCE, f"api://{AUDIENCE}", ["other", f"api://{AUDIENCE}"]]
+    for audience in (*ours, "other", f"api://{AUDIENCE}/more", f"https://{AUDIENCE}", ""):
+        assert bool(await verifier.verify_token(signed(aud=audience))) == (audience in ours)
+
+
 async def test_no_id_token_is_addressed_to_the_proxys_url(bearers):
     assert await bearers(audiences=[PUBLIC]).verify_token(signed(aud=PUBLIC, scope=None, iat=1))
 

@@ -270,7 +270,7 @@ async def test_loopback_is_reached_without_the_environments_proxy(replica, provi
         ("email", "zoe@acme.example", {}, "unverified_email"),
         ("sub", "zoe@acme.example", {}, "unverified_email"),
         ("sub", "samlp|Zoe@acme.example", {}, "samlp|Zoe@acme.example"),
-        *(("sub", id, {}, "bad_user_id") for id in ("", 7, "a,b", "role:Owner", "Group:admins")),
+        *(("sub", id, {}, "bad_user_id") for id in ("", 7, "a*b", "role:Owner", "Group:admins")),
     ],
 )
 def test_what_counts_as_a_user_id(claim, value, others, outcome):

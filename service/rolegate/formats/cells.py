@@ -28,7 +28,7 @@ _COMMENT = re.compile(r"(?:^|\s)#")
 _QUOTED_COMMENT = re.compile(r"^\s*+#|\s#(?!\S)")
 _ONLY_SEPARATORS = re.compile(rf'(?:[,;{BLANK}]|"{_ANY_SPACE}*+")*+').fullmatch
 _OTHER_LINE_BREAK = re.compile("[\v\f\x85\u2028\u2029]").search
-_QUOTE_FIX = 'put quotes around the whole cell, and double any inside it, as in "27"" monitors"'
+_QUOTED_TWICE = re.compile(r'\s++"((?:[^"]++|"")*+)("\s*+)?').fullmatch
 
 # A fast path for the usual line: plain words, with all of them quoted or none.
 _WORD = re.compile(r"[\w.@|+*:-]++")
@@ -74,8 +74,8 @@ def _split(line: str, widths: Mapping[str, int]) -> list[str]:
         text = cell[2] if bare else cell[1].replace('""', '"')
         if cells and len(cells) + 1 < widths.get(cells[0].lower(), 0):
             comment = LONE_HASH.search(text) if bare else None
-            if bare and '"' in text and not comment:
-                raise BadRule("a double quote is inside a cell that has none around it", _QUOTE_FIX)
+            if '"' in text and not comment:
+                text = _with_quotes(text, bare=bare)
         else:
             comment = (_COMMENT if bare else _QUOTED_COMMENT).search(text)
         cells.append(text[: comment.start() if comment else None].strip(BLANK))
@@ -95,3 +95,21 @@ def _split(line: str, widths: Mapping[str, int]) -> list[str]:
             "remove it, or put the name in double quotes",
         )
     return cells
+
+
+def _with_quotes(text: str, *, bare: bool) -> str:
+    """Returns the name in a cell whose text holds a double quote."""
+    if bare:
+        raise BadRule(
+            "a double quote is inside a cell that has none around it",
+            'put quotes around the whole cell, and double any inside it, as in "27"" monitors"',
+        )
+    # A spreadsheet takes a quote after a space for text, and saves it inside quotes of its own.
+    if not (inner := _QUOTED_TWICE(text)):
+        return text
+    if not inner[2]:
+        raise BadRule(
+            "a spreadsheet has split a quoted cell at its comma",
+            "join its parts again, and leave no space before an opening quote",
+        )
+    return inner[1].replace('""', '"')

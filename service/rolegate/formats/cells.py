@@ -28,6 +28,7 @@ _COMMENT = re.compile(r"(?:^|\s)#")
 _QUOTED_COMMENT = re.compile(r"^\s*+#|\s#(?!\S)")
 _ONLY_SEPARATORS = re.compile(rf'(?:[,;{BLANK}]|"{_ANY_SPACE}*+")*+').fullmatch
 _OTHER_LINE_BREAK = re.compile("[\v\f\x85\u2028\u2029]").search
+_SPREADSHEET_ERROR = re.compile(r"\s*+(#(?:[A-Z/0]{3,7}[!?]|N/A|##++))\s*+").fullmatch
 _QUOTED_TWICE = re.compile(r'\s++"((?:[^"]++|"")*+)("\s*+)?').fullmatch
 
 # A fast path for the usual line: plain words, with all of them quoted or none.
@@ -74,6 +75,9 @@ def _split(line: str, widths: Mapping[str, int]) -> list[str]:
         text = cell[2] if bare else cell[1].replace('""', '"')
         if cells and len(cells) + 1 < widths.get(cells[0].lower(), 0):
             comment = LONE_HASH.search(text) if bare else None
+            if error := _SPREADSHEET_ERROR(text):
+                fix = "type the cell again, in a column that is formatted as text"
+                raise BadRule(f"{error[1]} is a spreadsheet's error, and not a name", fix)
             if '"' in text and not comment:
                 text = _with_quotes(text, bare=bare)
         else:

@@ -37,10 +37,17 @@ def test_a_group_gives_its_roles_and_no_old_token_outlasts_a_removal(server, idp
 
 def test_a_name_that_no_rule_could_hold_is_encoded_and_ends_what_the_old_one_gave(server, idp):
     client, group = server.client(), idp.add_group("admins", idp.add_user("zoe"))
-    idp.patch(f"/Groups/{group}", op("replace", "displayName", "Sales, EMEA"))
+    idp.patch(f"/Groups/{group}", op("replace", "displayName", "Sales *"))
     assert tool_names(client, "zoe") == []
-    assert idp.ok("GET", f"/Groups/{group}")["displayName"] == "Sales, EMEA"
-    assert call(client, "ListGroups", workspace="acme", group="Sales%2C%20EMEA").groups[0].members
+    assert idp.ok("GET", f"/Groups/{group}")["displayName"] == "Sales *"
+    assert call(client, "ListGroups", workspace="acme", group="Sales%20%2A").groups[0].members
+
+
+def test_rules_name_a_group_with_punctuation_as_the_provider_does(server, idp):
+    client, name = server.client(), 'Sales, "EMEA" #2)'
+    group = idp.add_group(name, idp.add_user("zoe"))
+    assert call(client, "ListGroups", workspace="acme", group=name).groups[0].members
+    assert idp.found("/Groups", r'displayName eq "Sales, \"EMEA\" #2)"') == [group]
 
 
 def test_a_rename_keeps_the_members_and_moves_no_rule(server, idp):

@@ -78,7 +78,7 @@ def test_a_cell_means_what_was_typed_and_a_comment_can_still_follow(cell, meant)
         ('27" monitors', "double any inside it"),
         ('" ""Sales"," EMEA"""', "a spreadsheet has split a quoted cell"),
         ("#NAME?", "a spreadsheet's error"),
-        ("Team # 2", "a cell is missing"),
+        ("Team # 2", "put quotes around its cell"),
         ("a*%41", 'holds "*%"'),
         ("*%28a*%29", 'holds "*%"'),  # balanced brackets have one spelling
     ],

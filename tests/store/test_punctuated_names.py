@@ -1,5 +1,7 @@
 """Names with commas, quotes, "#" and lone brackets, from an RPC to the rows and back."""
 
+import re
+
 import casbin
 import pytest
 from casbin_sqlalchemy_adapter import Adapter
@@ -10,7 +12,7 @@ from rolegate.store.shipped import SHIPPED
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.stored_policy import read_stored
 from tests.support import company
-from tests.support.dumps import dump
+from tests.support.dumps import mentions
 from tests.support.policies import append
 from tests.support.processes import rolegate
 from tests.support.rpc import call, new_key, pages, verdict
@@ -84,7 +86,7 @@ def test_a_key_stays_on_hold_if_plain_sql_removes_its_owner_and_adds_them_again(
     sql(on_sql.url, f"UPDATE casbin_rule SET v2 = 'other' {own}")
     sql(on_sql.url, f"UPDATE casbin_rule SET v2 = 'acme' {own}")
     assert reads(client, USER) == "allowed"
-    assert reads(client, key) == "invalid_credential"
+    assert "on hold" in client.check(key, "acme", "read", {"path": FOLDER}).refusal.message
 
 
 def test_apply_remembers_their_lines_and_erasure_finds_them(on_sql):
@@ -97,7 +99,7 @@ def test_apply_remembers_their_lines_and_erasure_finds_them(on_sql):
     assert reads(client, user) == "not_a_member"
 
     call(client, "SetMember", workspace="acme", user=user, roles=["Staff"])
-    assert "Quux" in dump(on_sql.url)
+    assert mentions(on_sql.url, re.compile("Quux"))
     while not call(client, "ErasePerson", user=user).finished:
         pass
-    assert "Quux" not in dump(on_sql.url)
+    assert not mentions(on_sql.url, re.compile("Quux"))

@@ -74,12 +74,7 @@ def _split(line: str, widths: Mapping[str, int]) -> list[str]:
         bare = cell[1] is None
         text = cell[2] if bare else cell[1].replace('""', '"')
         if cells and len(cells) + 1 < widths.get(cells[0].lower(), 0):
-            comment = LONE_HASH.search(text) if bare else None
-            if error := _SPREADSHEET_ERROR(text):
-                fix = "type the cell again, in a column that is formatted as text"
-                raise BadRule(f"{error[1]} is a spreadsheet's error, and not a name", fix)
-            if '"' in text and not comment:
-                text = _with_quotes(text, bare=bare)
+            text, comment = _inner_cell(text, bare=bare), None
         else:
             comment = (_COMMENT if bare else _QUOTED_COMMENT).search(text)
         cells.append(text[: comment.start() if comment else None].strip(BLANK))
@@ -101,8 +96,16 @@ def _split(line: str, widths: Mapping[str, int]) -> list[str]:
     return cells
 
 
-def _with_quotes(text: str, *, bare: bool) -> str:
-    """Returns the name in a cell whose text holds a double quote."""
+def _inner_cell(text: str, *, bare: bool) -> str:
+    """Returns the name in a cell that is neither the first of its rule nor the last."""
+    if error := _SPREADSHEET_ERROR(text):
+        fix = "type the cell again, in a column that is formatted as text"
+        raise BadRule(f"{error[1]} is a spreadsheet's error, and not a name", fix)
+    if bare and "#" in text and LONE_HASH.search(text):
+        fix = 'finish the rule first or, if the "#" is part of a name, put quotes around its cell'
+        raise BadRule('a cell is missing, since a lone "#" starts a comment', fix)
+    if '"' not in text:
+        return text
     if bare:
         raise BadRule(
             "a double quote is inside a cell that has none around it",

@@ -237,8 +237,8 @@ def test_removing_a_member_removes_all_their_access_there_and_none_elsewhere(adm
 @pytest.mark.parametrize(
     ("method", "fields", "words"),
     [
-        ("SetMember", {"user": "eve, role:Owner, globex", "roles": ["Viewer"]}, "a comma"),
-        ("SetMember", {"user": "a)", "roles": ["Viewer"]}, "bracket"),
+        ("SetMember", {"user": "eve*%2C x", "roles": ["Viewer"]}, 'a "*"'),
+        ("SetMember", {"user": "eve", "roles": ["a)"]}, "bracket"),
         ("SetMember", {"user": "role:Viewer", "roles": ["Owner"]}, "may not start"),
         ("SetMember", {"user": "vera", "roles": ["Owner", "Veiwer"]}, "did you mean"),
         ("SetMember", {"user": "vera"}, "needs a role"),

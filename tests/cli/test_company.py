@@ -133,14 +133,14 @@ def test_explain_names_nested_arguments_that_it_did_not_check(on):
     [
         ("/a/b c.txt", "/a/b c.txt"),
         ("/a/b/", "/a/b"),
-        ("/a/b,c", "/a/**"),
-        ("/a/b #1/c", "/a/**"),
-        ('/a/"b"', "/a/**"),
-        ("/a/b(", "/a/**"),
+        ("/a/b,c", '"/a/b,c"'),
+        ("/a/b #1/c", "/a/b #1/c"),
+        ('/a/"b"', '"/a/""b"""'),
+        ("/a/b(", "/a/b("),
         ("/a/*.txt", "/a/**"),
         ("/a/b\u00a0c", "/a/**"),
         ("/a/" + "b" * 300, "/a/**"),
-        ("/a,b", None),
+        ("/a*b", None),
     ],
 )
 def test_a_remedy_is_the_narrowest_line_that_a_file_can_hold(on, folder, path, pattern):

@@ -15,8 +15,8 @@ def test_people_are_named_listed_and_searched(cli, service):
     cli("people set mina acme --email mp@acme.example")
     write_facts(service.database, [Profile("acme", "sam", "Sam", by_scim=True)])
     cli("people suspend sam acme --as olga")
-    done = cli("people record-sign-in mina acme admins a,b --expires-in 12h")
-    assert ("mina is in admins until" in done.out, "a,b" in done.err) == (True, True)
+    done = cli("people record-sign-in mina acme admins a*b --expires-in 12h")
+    assert ("mina is in admins until" in done.out, "a*b" in done.err) == (True, True)
     assert "--expires-in is required" in cli("people record-sign-in mina acme admins", 2).err
 
     header, mina = cli("people list acme --search MINA --as olga").out.splitlines()

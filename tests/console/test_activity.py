@@ -43,8 +43,8 @@ async def test_calls_are_counted_ranked_filtered_and_exported(
     rows = table(await page.follow("Export"))
     assert (len(rows), rows[0]["Person"], rows[0]["Tool"]) == (30, "'=1+1", "'@Zoë")
     assert datetime.fromisoformat(rows[0]["Time (UTC)"])
-    wrong = await page.press("Filter", user="a,b")
-    assert (wrong.status, wrong.typed("Filter")["user"]) == (400, ["a,b"])
+    wrong = await page.press("Filter", user="a*b")
+    assert (wrong.status, wrong.typed("Filter")["user"]) == (400, ["a*b"])
 
     newest = "SELECT max(time_us), 1, max(time_us), 7 FROM rolegate_decision"
     sql(tenants_service.url, f"INSERT INTO rolegate_decision_gap {newest}")
@@ -164,7 +164,7 @@ async def test_why_takes_arguments_groups_and_confirmation(tmp_path):
             "b@other.example" in (await page.press("Explain", {"arg.bcc?": "b@other.example"})).text
         )
         assert "Refused (not_a_member)" in (await page.press("Explain", user="zoe")).text
-        assert "Allowed zoe" in (await page.press("Explain", user="zoe", groups="x, ops")).text
+        assert "Allowed zoe" in (await page.press("Explain", user="zoe", groups="x\nops")).text
         page = await page.press("Explain", {"arg.path": "/projects/a"}, tool="tool:erase")
         assert "Allowed kim" in (await page.press("Explain", confirmed="yes")).text
         page = await page.press("Explain", tool="resource:file:///{+path}")

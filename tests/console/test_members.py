@@ -119,7 +119,7 @@ async def test_a_group_gives_its_people_roles_and_the_review_names_each(as_, rpc
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"name": "a, b"}, "holds a comma"),
+        ({"name": "a*b"}, 'holds a "*"'),
         ({"name": "mina"}, "has a role here already"),
         ({"role": []}, "Choose at least one role"),
         ({"end_date.Viewer": "2001-01-01"}, "has passed"),

@@ -183,7 +183,7 @@ async def test_a_refused_or_malformed_form_changes_nothing(engine, as_):
         (olga, "mina", {"scope": "everywhere"}, 403, "every team"),
         (olga, "mina", {"reason": "x" * 256}, 400, "255"),
         (olga, "group:admins", {}, 400, "only people are suspended"),
-        (olga, "a,b", {}, 400, "comma"),
+        (olga, "a*b", {}, 400, "holds a"),
     ):
         form = await admin.open("suspend", user=user)
         page = await form.press("Yes, suspend", {"reason": "typed"} | fields)

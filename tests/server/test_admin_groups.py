@@ -185,7 +185,7 @@ def test_a_change_is_validated_and_leaves_nothing(admin):
     for method, user, fields, words in [
         ("AddGroupMember", "group:qa", {"group": "ops"}, "do not nest"),
         ("AddGroupMember", "zoe", {"group": "group:ops"}, "may not start"),
-        ("AddGroupMember", "zoe", {"group": "ops, role:Owner"}, "a comma"),
+        ("AddGroupMember", "zoe", {"group": "ops*"}, 'a "*"'),
         ("AddGroupMember", "zoe", {"group": "ops", "workspace": "*"}, '"*"'),
         ("AddGroupMember", "zoe", {"group": "ops", "expire_time": PAST}, "future"),
         ("AddGroupMember", "zoe", {"group": "ops", "expire_time": {}}, "future"),

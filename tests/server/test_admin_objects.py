@@ -87,7 +87,7 @@ def test_a_change_is_validated_and_leaves_nothing(admin):
         ("GrantObject", grant | {"kind": "file"}, "pattern is empty"),
         ("GrantObject", grant | {"kind": "file", "object": "/a/*"}, 'did you mean "/a/**"'),
         ("GrantObject", grant | {"kind": "file", "object": "/a/../b"}, "not an absolute"),
-        ("GrantObject", grant | {"kind": "file", "object": "/a, write"}, "a comma"),
+        ("GrantObject", grant | {"kind": "file", "object": "/a*%2C write"}, 'holds "*%"'),
         ("RevokeObject", KIM | {"kind": "file", "object": "/a\0"}, "control"),
         ("GrantObject", grant | {"kind": "site", "object": "https://a.example/b"}, "no path"),
         ("GrantObject", grant | {"kind": "file", "object": "*", "user": "group:"}, "group is"),

@@ -82,7 +82,7 @@ def test_a_row_with_a_bare_comma_grants_nothing_and_is_reported(client, on_sql):
 
 
 def test_a_key_stays_on_hold_if_plain_sql_removes_its_owner_and_adds_them_again(client, on_sql):
-    key, own = new_key(client, USER), "WHERE v0 LIKE 'CN=%'"
+    key, own = new_key(client, USER), "WHERE substr(v0, 1, 3) = 'CN='"
     sql(on_sql.url, f"UPDATE casbin_rule SET v2 = 'other' {own}")
     sql(on_sql.url, f"UPDATE casbin_rule SET v2 = 'acme' {own}")
     assert reads(client, USER) == "allowed"

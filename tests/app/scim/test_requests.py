@@ -94,7 +94,7 @@ def test_bad_input_gets_a_scim_error_and_changes_nothing(server, idp):
         "",
         None,
         5,
-        "a,b",
+        "a*b",
         "a\0",
         "x" * 256,
         "*",

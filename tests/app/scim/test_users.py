@@ -182,7 +182,7 @@ def test_changes_that_touch_no_key_or_rule_do_not_wait_for_the_lock_on_the_rules
 def test_a_new_id_that_is_refused_alone_does_not_hold_up_a_deactivation(server, connect, user_id):
     idp = connect(user_id=user_id, prefixes=["m"])
     mina = f"/Users/{idp.add_user('mina', externalId='mina')}"
-    for name in ("adam", "mina, left", "m" * 2000):
+    for name in ("adam", "mina *left", "m" * 2000):
         idp.patch(mina, renaming := op("replace", user_id, name), expect=400)
         assert idp.patch(mina, renaming, op("replace", "active", False))["active"] is False
         assert state(server, "mina") == "suspended"

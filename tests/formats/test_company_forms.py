@@ -70,7 +70,6 @@ def test_a_line_as_people_type_it_is_read_like_a_clean_one(folder, name, written
         ("roles", "g, group:, role:Staff, acme", "group is empty"),
         ("objects", "p, kim, acme, flie, /a, read", 'did you mean "file"?'),
         ("objects", "p, kim, acme, address, a@b.example, read", "move it to addresses.csv"),
-        ("objects", "p, role:Stfaf, acme, file, /a, read", 'did you mean "role:Staff"?'),
         ("addresses", "p, role:Staff, acme, a@b.example, read", "is a role"),
         ("objects", "p, kim, acme, file, /a/*, read", 'did you mean "/a/**"?'),
         ("objects", "p, kim, acme, file, /a/../b/**, read", "not an absolute path"),

@@ -8,7 +8,7 @@ import platformdirs
 
 from rolegate.client import AsyncClient, Tls
 from rolegate.client.channel import is_local
-from rolegate.embedded import AsyncEngine, Engine
+from rolegate.embedded import AsyncEngine, Engine, Webhook
 from rolegate.gateway.checks import check_key
 from rolegate.gateway.settings import Settings
 from rolegate.model.errors import Error
@@ -28,7 +28,7 @@ class CommandEngine(Engine):
 def open_client(settings: Settings) -> AsyncEngine | AsyncClient:
     try:
         if settings.server is None:
-            return AsyncEngine(**engine_arguments(settings))
+            return AsyncEngine(**engine_arguments(settings), webhook=webhook_of(settings))
         state = Path(os.environ.get("ROLEGATE_STATE") or platformdirs.user_state_path("rolegate"))
         return AsyncClient(**client_arguments(settings, Level.ACCOUNT, state))
     except ValueError as error:
@@ -38,6 +38,14 @@ def open_client(settings: Settings) -> AsyncEngine | AsyncClient:
 def engine_arguments(settings: Settings) -> dict[str, Any]:
     names = "policies rules database decision_log decision_log_objects decision_retention_days"
     return {name: getattr(settings, name) for name in names.split()}
+
+
+def webhook_of(settings: Settings) -> Webhook | None:
+    if not (settings.webhook_url and settings.webhook_secret):
+        return None
+    url, secret = settings.webhook_url, settings.webhook_secret
+    console = f"{settings.url}/admin" if settings.url and settings.sign_in else ""
+    return Webhook(url.get_secret_value(), secret.get_secret_value(), console)
 
 
 def client_arguments(settings: Settings, needs: Level, state: Path) -> dict[str, Any]:

@@ -101,6 +101,8 @@ class TopTable(_Table):
     unsafe_server_plaintext: bool = False
     secret_key: Secret | None = None  # by default, gateway.key beside the file
     metrics_token: Secret | None = None
+    webhook_url: Secret | None = None  # told of each call that waits for approval
+    webhook_secret: Secret | None = None
     sign_in: SignIn | None = None
     servers: dict[str, Server] = {}
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rolegate.app.logs.common import DATABASE, log_settings
+from rolegate.app.webhook import Webhook
 from rolegate.client.channel import is_local
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.gateway import checks
@@ -27,7 +28,7 @@ from rolegate.server.listeners import Listener
 from rolegate.store.sql.urls import absolute_url, parse_url
 
 # The keys that only a running gateway needs. The others say where it and its policy are.
-SERVING = ("servers", "sign_in", "secret_key", "metrics_token")
+SERVING = ("servers", "sign_in", "secret_key", "metrics_token", "webhook_url", "webhook_secret")
 
 is_server_name = re.compile("[A-Za-z][A-Za-z0-9_-]{0,31}").fullmatch
 
@@ -58,6 +59,8 @@ _NEEDS = [
     ("tls_key", "tls_cert"),
     ("client_cert", "client_key"),
     ("client_key", "client_cert"),
+    ("webhook_url", "webhook_secret"),
+    ("webhook_secret", "webhook_url"),
     ("jwt_scopes", "audience"),
     ("env cwd unsafe_any_folder", "command"),
     ("headers auth", "url"),
@@ -67,6 +70,7 @@ _NEEDS = [
 _EXCLUDES = [
     ("policies rules database", "server", "the service holds the policy and the database"),
     ("decision_log decision_log_objects decision_retention_days", "server", "the service logs"),
+    ("webhook_url webhook_secret", "server", "the service sends the webhook"),
     ("url unsafe_plaintext", "command", "a server is either started or reached"),
     ("auth max_upstreams idle_seconds", "shared", "all callers then have one upstream"),
 ]
@@ -104,6 +108,7 @@ class SettingsFile:
             if top.secret_key:
                 with self._at("secret_key", fix="make one with `openssl rand -hex 32`"):
                     checks.check_key("secret_key", top.secret_key.get_secret_value())
+            self._check_webhook(top)
             if top.sign_in:
                 self._check_sign_in(top.sign_in)
             for name, server in top.servers.items():
@@ -207,6 +212,13 @@ class SettingsFile:
         with self._at("decision_log_objects", fix="remove it"):
             log_settings(log, top.decision_log_objects, None)
         return {"database": url, "decision_log": log}
+
+    def _check_webhook(self, top: TopTable) -> None:
+        if top.webhook_url and top.webhook_secret:
+            try:
+                Webhook(top.webhook_url.get_secret_value(), top.webhook_secret.get_secret_value())
+            except ValueError as error:
+                self._toml.report(("webhook_url",), str(error), "")
 
     def _check_sign_in(self, sign_in: SignIn) -> None:
         self._check_keys(("sign_in",), self._written["sign_in"])

@@ -73,6 +73,7 @@ async def work(
         tracer=tracing,
         decision_log=settings.decision_log,
         own_files=[path for path in own if path],
+        on_waiting=webhook.send if webhook else None,
     )
     if metrics:
         metrics.follow(application)

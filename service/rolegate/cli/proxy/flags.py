@@ -303,6 +303,10 @@ class EmbedFlags:
             "With --embed: how many days the database keeps decisions.",
         ),
     ] = None
+    webhook_console_url: Annotated[
+        str | None,
+        flag("--webhook-console-url URL", "With --embed: the console, for the webhook to link to."),
+    ] = None
 
     def are_chosen(self, context: typer.Context) -> bool:
         """Returns whether to decide in this process. Raises Error if the flags are ambiguous."""
@@ -316,6 +320,7 @@ class EmbedFlags:
     def engine(self, *, only_keys: bool, audit_only: bool) -> "AsyncEngine":
         """`only_keys` says that callers have no way to sign in but a key or an app token."""
         from rolegate.embedded import AsyncEngine
+        from rolegate.server.settings import configured_webhook
 
         if only_keys and not self.database:
             raise Error("with --embed, keys and app tokens need --database")
@@ -329,4 +334,5 @@ class EmbedFlags:
             decision_log=self.decision_log,
             decision_log_objects=self.decision_log_objects,
             decision_retention_days=self.decision_retention_days,
+            webhook=configured_webhook(self.webhook_console_url),
         )

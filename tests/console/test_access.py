@@ -26,8 +26,8 @@ async def test_a_viewer_and_outsiders_get_nothing_from_any_page(as_, rpc, accoun
     call(rpc, "CreateApiKey", user="adam", workspace="acme", name="adams-key")
     verdict(rpc, "adam", tool="pay")
     pages = every_page(host(account_client))
-    assert len(pages) == 23
-    for page in set(pages) - {"join", "invitation", "leave"}:  # which need no admin task
+    assert len(pages) == 24
+    for page in set(pages) - {"join", "invitation", "leave", "approvals"}:  # which need no task
         seen = {user: await as_(user).open(page, **ABOUT) for user in ("vera", "globex-boss")}
         nowhere = await as_("globex-boss").open(page, "no-such-place", **ABOUT)
         assert (nowhere.status, nowhere.text) == (403, seen["globex-boss"].text)

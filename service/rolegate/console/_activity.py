@@ -155,7 +155,7 @@ async def activity_csv(screen: Screen) -> Response:
 
 
 async def history_csv(screen: Screen) -> Response:
-    labels = await screen.labels()
+    labels, kinds = await screen.labels(), screen.access.kinds
 
     async def send(request: Any) -> Any:
         return _within_period(screen, await screen.admin.send(request))
@@ -166,7 +166,7 @@ async def history_csv(screen: Screen) -> Response:
             names = known_as(entry.actor_profile), known_as(entry.profile)
             for change, lines in (("removed", entry.removed), ("added", entry.added)):
                 for line in lines:
-                    yield *who, change, _words.rule(line, labels), line, *names
+                    yield *who, change, _words.rule(line, labels, kinds), line, *names
 
     header = ("Time (UTC)", "By", "How", "Action", "Change", "What", "Line", "By name", "Of name")
     request = screen.request("ListHistory", user=screen.param("user"), page_size=_EXPORT_PAGE)

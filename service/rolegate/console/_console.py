@@ -27,6 +27,7 @@ from rolegate.console import (
     _why,
     _words,
 )
+from rolegate.console._approvals import ApprovalsPage
 from rolegate.console._erasure import ErasurePage
 from rolegate.console._forms import EditPage, no_form
 from rolegate.console._screen import Admin, Paging, Screen, Site, render
@@ -50,7 +51,7 @@ _READ_ONLY_PAGES = {
     "why": _why.why_page,
     "reach": _member.reach_page,
 }
-_PAGES_WITH_FORMS: dict[str, EditPage | _keys.CredentialsPage] = {
+_PAGES_WITH_FORMS: dict[str, EditPage | _keys.CredentialsPage | ApprovalsPage] = {
     "member": _member.MemberPage(),
     "new-member": _member.NewMemberPage(),
     "suspend": _suspensions.SuspendPage(),
@@ -61,6 +62,7 @@ _PAGES_WITH_FORMS: dict[str, EditPage | _keys.CredentialsPage] = {
     "role": _roles.RolePage(),
     "new-role": _roles.NewRolePage(),
     "keys": _keys.CredentialsPage(),
+    "approvals": ApprovalsPage(),
 }
 
 

@@ -16,6 +16,7 @@ from grpc import StatusCode
 from starlette.responses import Response
 
 from rolegate.client import RolegateError
+from rolegate.client.requests import access_number
 from rolegate.console import _words
 from rolegate.console._screen import Screen
 from rolegate.pages.serving import Form, PageError
@@ -118,7 +119,9 @@ class EditPage:
         own["request_id"] = secrets.token_urlsafe(16)
         typed = (pair for pair in form.multi_items() if pair[0] not in (*own, "csrf_token", "step"))
         affected = [user for effect in preview.role_effects for user in effect.users]
-        await screen.look_up(filter(None, [change.fields.get("user"), *affected]))
+        await screen.look_up(
+            filter(_words.may_be_person, [change.fields.get("user", ""), *affected])
+        )
         losing = (effect for effect in preview.role_effects if effect.lost_permissions)
         loses_own = any(screen.visit.user in effect.users for effect in losing)
         return screen.render(
@@ -182,6 +185,16 @@ def required(form: Form, field: str, complaint: str) -> str:
     if not (given := text(form, field)):
         raise FormError(complaint)
     return given
+
+
+def read_grant(form: Form, subject: str, who: str, then: str) -> Change:
+    """Reads a form of grant_parts.html. `who` is the user, group or role `subject` in words."""
+    fields = {"user": subject, "kind": text(form, "kind"), "object": text(form, "object")}
+    if form.get("action") == "revoke":
+        return Change(f"Take this from {who}?", "RevokeObject", fields, then, removes=True)
+    required(form, "object", "Type the address or object to grant.")
+    access = {"access": access_number(form.get("access", ""))}
+    return Change(f"Grant this to {who}?", "GrantObject", fields | access, then)
 
 
 def read_end(form: Form, name: str = "") -> datetime | None:

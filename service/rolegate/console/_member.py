@@ -5,14 +5,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate.client.requests import access_number
 from rolegate.console import _forms, _suspensions
 from rolegate.console._forms import Change, EditPage, FormError, read_end, required, text
+from rolegate.console._roles import all_definitions, with_objects
 from rolegate.console._screen import Screen
-from rolegate.console._words import GROUP, by_rule, given_by
+from rolegate.console._words import GROUP, ROLE, by_rule, given_by, roles_through
 from rolegate.pages.serving import Form, redirect
 from rolegate.pages.urls import with_query
-from rolegate.v1.admin_pb2 import Group, GroupMember, Member
+from rolegate.v1.admin_pb2 import Group, GroupMember, Member, Role
 
 _GROUPS_OFFERED = 200  # in the list on a person's page; for others, use the group's page
 _ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
@@ -68,6 +68,8 @@ class MemberPage(EditPage):
         subject = screen.param("user")
         if not subject:
             return redirect(screen.url("members"))
+        if subject.startswith(ROLE):
+            return redirect(screen.url("role", name=subject.removeprefix(ROLE)))
         group, held = _group_in(screen, subject), await _held_by(screen, subject)
         paging, people_paging = screen.paging(), screen.paging("people_")
         grants = await screen.items(paging, "ListObjects", "objects", user=subject)
@@ -98,6 +100,7 @@ class MemberPage(EditPage):
             held=held,
             has_ends=_has_ends(held),
             grants=grants,
+            giving=await _roles_with_objects(screen, held),
             paging=paging,
             people=people,
             people_paging=people_paging,
@@ -132,15 +135,8 @@ class MemberPage(EditPage):
                     fields["allow_no_roles"] = True
                 question = f"Change the roles of {who}?"
                 return Change(question, "SetMember", fields, here, seen=form.get("seen", ""))
-            case "grant":
-                pattern = required(form, "object", "Type the address or object to grant.")
-                fields = {"user": subject, "kind": text(form, "kind"), "object": pattern}
-                fields["access"] = access_number(form.get("access", ""))
-                return Change(f"Grant this to {who}?", "GrantObject", fields, here)
-            case "revoke":
-                pattern = text(form, "object")
-                fields = {"user": subject, "kind": text(form, "kind"), "object": pattern}
-                return Change(f"Take this from {who}?", "RevokeObject", fields, here, removes=True)
+            case "grant" | "revoke":
+                return _forms.read_grant(form, subject, who, here)
             case "join":
                 fields = _group_membership(form, subject, group) | {"expire_time": read_end(form)}
                 if form.get("no_end"):
@@ -207,6 +203,14 @@ async def _held_by(screen: Screen, subject: str) -> Member | Group:
         listed = await screen.ask("ListGroups", group=group, omit_members=True)
         return next(iter(listed.groups), Group())
     return next(iter((await screen.ask("ListPeople", users=[subject])).people), Member())
+
+
+async def _roles_with_objects(screen: Screen, held: Member | Group) -> list[Role]:
+    if not screen.object_kinds:
+        return []
+    names = [*held.roles, *(timed.role for timed in held.timed_roles)]
+    names += roles_through(held.groups) if isinstance(held, Member) else ()
+    return with_objects(await all_definitions(screen), names)
 
 
 def _has_ends(held: Member | Group) -> bool:

@@ -1,14 +1,23 @@
 """The table of roles and permissions, and the pages that create and edit a role."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from starlette.responses import Response
 
 from rolegate.client.paging import all_pages
-from rolegate.console._forms import Change, EditPage, FormError, fingerprint, required, text
+from rolegate.console._forms import (
+    Change,
+    EditPage,
+    FormError,
+    fingerprint,
+    read_grant,
+    required,
+    text,
+)
 from rolegate.console._screen import Screen
-from rolegate.console._words import labels_of
+from rolegate.console._words import ROLE, labels_of
 from rolegate.pages.serving import Form
 from rolegate.v1.admin_pb2 import Role
 from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
@@ -45,7 +54,12 @@ class RolePage(EditPage):
         if role is None:
             why = f"This {screen.access.workspace_noun} has no such role. It may have been deleted."
             return screen.refuse(why, 404)
-        own, shared = await _definitions(screen)
+        definitions, paging, grants = await all_definitions(screen), screen.paging(), []
+        own, shared = _own_and_shared(screen, definitions)
+        includes = sorted({*own.includes, *shared.includes})
+        if screen.object_kinds:
+            grants = await screen.items(paging, "ListObjects", "objects", user=ROLE + name)
+            await screen.offer()
         action = typed.get("action", "") if typed else ""
         stored = [("permission", permission) for permission in own.permissions]
         stored += [("include", included) for included in own.includes]
@@ -55,21 +69,28 @@ class RolePage(EditPage):
             status,
             role=role,
             own=own,
-            includes=sorted({*own.includes, *shared.includes}),
+            includes=includes,
+            kinds=screen.object_kinds,
+            grants=grants,
+            paging=paging,
+            giving=with_objects(definitions, includes),
             editable=screen.may_change("roles") and name in (r.name for r in screen.access.roles),
             action=action,
             typed=typed or Form(),
             definition=kept or Form(stored),
-            seen=kept.get("seen", "") if kept else fingerprint(own),
+            seen=kept.get("seen", "") if kept else _seen(own),
             **_catalog(matrix),
         )
 
     async def present(self, screen: Screen) -> str:
-        return fingerprint((await _definitions(screen))[0])
+        return _seen(_own_and_shared(screen, await all_definitions(screen))[0])
 
     async def read(self, screen: Screen, form: Form) -> Change:
         name = screen.param("name")
-        here, is_shared = screen.url("role", name=name), bool((await _definitions(screen))[1].name)
+        here = screen.url("role", name=name)
+        if form.get("action") in ("grant", "revoke"):
+            return read_grant(form, ROLE + name, f"the role {name}", here)
+        is_shared = bool(_own_and_shared(screen, await all_definitions(screen))[1].name)
         if form.get("action") == "define":
             fields = _definition(form, name) | {"in_addition": is_shared}
             question = f"Change the role {name}?"
@@ -84,12 +105,32 @@ class RolePage(EditPage):
         return Change(question, "DeleteRole", fields, screen.url("roles"), removes=True)
 
 
-async def _definitions(screen: Screen) -> tuple[Role, Role]:
-    """Returns the workspace's own definition of the role and the shared one, or empty Roles."""
+async def all_definitions(screen: Screen) -> list[Role]:
     request = screen.request("ListRoles", page_size=_MOST_LISTED)
-    listed = await all_pages(screen.admin.send, request, "roles")
-    found = {role.workspace: role for role in listed.roles if role.name == screen.param("name")}
+    return list((await all_pages(screen.admin.send, request, "roles")).roles)
+
+
+def with_objects(definitions: Sequence[Role], names: Iterable[str]) -> list[Role]:
+    """Returns the definitions that give objects, of these roles and of all that they include."""
+    includes: defaultdict[str, list[str]] = defaultdict(list)
+    for role in definitions:
+        includes[role.name] += role.includes
+    reached, pending = set(), list(names)
+    while pending:
+        reached.add(name := pending.pop())
+        pending += includes.pop(name, ())
+    return [role for role in definitions if role.object_count and role.name in reached]
+
+
+def _own_and_shared(screen: Screen, definitions: Sequence[Role]) -> tuple[Role, Role]:
+    """Returns the workspace's own definition of the role and the shared one, or empty Roles."""
+    found = {role.workspace: role for role in definitions if role.name == screen.param("name")}
     return found.get(screen.workspace, Role()), found.get("*", Role())
+
+
+def _seen(role: Role) -> str:
+    """Leaves out the role's objects, which its form does not replace."""
+    return fingerprint(Role(permissions=role.permissions, includes=role.includes))
 
 
 def _definition(form: Form, name: str) -> dict[str, Any]:
@@ -102,7 +143,11 @@ def _definition(form: Form, name: str) -> dict[str, Any]:
 def _catalog(matrix: GetMatrixResponse) -> dict[str, Any]:
     """Returns the template values that give each permission's label and its tools."""
     opened: defaultdict[str, list[MatrixEntry]] = defaultdict(list)
+    approved_by: defaultdict[str, list[MatrixEntry]] = defaultdict(list)
     for entry in matrix.entries:
         for permission in entry.requires or [""]:
             opened[permission].append(entry)
-    return {"matrix": matrix, "opened": opened, "labels": labels_of(matrix.permissions)}
+        for permission in entry.approval.by:
+            approved_by[permission].append(entry)
+    labels = labels_of(matrix.permissions)
+    return {"matrix": matrix, "opened": opened, "approved_by": approved_by, "labels": labels}

@@ -18,7 +18,7 @@ from rolegate.pages.serving import Visit, redirect
 from rolegate.pages.urls import with_query
 from rolegate.v1 import policy_pb2
 from rolegate.v1.common_pb2 import Profile
-from rolegate.v1.workspace_pb2 import GetAdminAccessResponse
+from rolegate.v1.workspace_pb2 import GetAdminAccessResponse, ObjectKind
 
 PAGE = 25
 _MOST_NAMED = 1000  # the service's limit for one request
@@ -32,6 +32,7 @@ _TABS = (
     ("Members", "members", "view"),
     ("Roles", "roles", "view"),
     ("Keys and apps", "keys", "credentials"),
+    ("Approvals", "approvals", None),
     ("Activity", "activity", "audit"),
     ("Why?", "why", "view"),
     ("Servers", "servers", "view"),
@@ -171,8 +172,17 @@ class Screen:
 
     @property
     def tabs(self) -> list[tuple[str, str]]:
-        allowed = [(title, path) for title, path, task in _TABS if task in self.access.tasks]
-        return [tab for tab in allowed if tab[1] != "servers" or self.site.has_servers]
+        exists = {"servers": self.site.has_servers, "approvals": self.access.has_approvals}
+        return [
+            (title, path)
+            for title, path, task in _TABS
+            if exists.get(path, True) and task in (None, *self.access.tasks)
+        ]
+
+    @property
+    def object_kinds(self) -> Sequence[ObjectKind]:
+        """The kinds that a role can be granted: all but "address"."""
+        return self.access.kinds[1:]
 
     def may_change(self, task: str) -> bool:
         return task in self.access.tasks and not self.access.rules_from_files

@@ -5,11 +5,12 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate.client.requests import KIND_NUMBERS, access_number
+from rolegate.client.requests import access_number
 from rolegate.common.selectors import Step, parse
 from rolegate.console import _words
 from rolegate.console._screen import Screen
 from rolegate.v1.analysis_pb2 import Binding, MatrixEntry
+from rolegate.v1.policy_pb2 import KIND_PERMISSION
 
 _SUGGESTED = 50
 
@@ -17,12 +18,18 @@ _SUGGESTED = 50
 async def why_page(screen: Screen) -> Response:
     """Activity links here with what the log has: the refused value, but not the arguments."""
     user, matrix = screen.param("user"), await screen.ask("GetMatrix", page_size=1)
-    entries = matrix.entries
+    asked_by_code = (MatrixEntry(name=one.name, kind=KIND_PERMISSION) for one in matrix.permissions)
+    entries = [*matrix.entries, *asked_by_code]
     kind, name = _entry_named(screen.param("tool"))
     found = (one for one in entries if (_words.kind(one.kind), one.name) == (kind, name))
     entry = next(found, MatrixEntry(name=name))
     if kind == "resource":  # its arguments are parts of its URI
         del entry.bindings[:]
+    bound = {one.argument for one in entry.bindings}
+    for threshold in entry.approval.over:  # it decides whether the call needs approval
+        if threshold.selector not in bound and kind != "resource":
+            bound.add(threshold.selector)
+            entry.bindings.add(argument=threshold.selector, selector=True)
     typed = {one.argument: screen.param(f"arg.{one.argument}") for one in entry.bindings}
     looked_up = {part: screen.param(part) for part in ("kind", "object")}
     looked_up["access"] = "write" if screen.param("access") == "write" else "read"
@@ -37,7 +44,7 @@ async def why_page(screen: Screen) -> Response:
     answer, credentials = None, []
     if user and name:
         call = _call(screen, entry, typed, via if may_see_keys else "")
-        call |= {"user": user, "tool": uri or name, "kind": KIND_NUMBERS[kind]}
+        call |= {"user": user, "tool": uri or name, "kind": _words.KINDS[kind]}
         if looked_up["object"]:
             call["resolved_objects"] = [looked_up | {"access": access_number(looked_up["access"])}]
         answer = await screen.search("Explain", **call)
@@ -66,7 +73,7 @@ async def why_page(screen: Screen) -> Response:
 def _entry_named(choice: str) -> tuple[str, str]:
     """Splits a choice such as "prompt:summarize" into kind and name. The default is a tool."""
     kind, _, name = choice.partition(":")
-    return (kind, name) if kind in KIND_NUMBERS else ("tool", choice)
+    return (kind, name) if kind in _words.KINDS else ("tool", choice)
 
 
 def _call(screen: Screen, entry: MatrixEntry, typed: dict[str, str], via: str) -> dict[str, Any]:
@@ -74,11 +81,12 @@ def _call(screen: Screen, entry: MatrixEntry, typed: dict[str, str], via: str) -
     for binding in entry.bindings:
         if values := _lines(typed[binding.argument]):
             _put(arguments, _steps(binding), values)
-    call = {"arguments": arguments, "confirmed": bool(screen.param("confirmed"))}
+    call: dict[str, Any] = {name: bool(screen.param(name)) for name in ("confirmed", "approved")}
+    call["arguments"] = arguments
     holder, _, name = via.partition(":")
     if holder in ("key", "app"):
         return call | {"key_id" if holder == "key" else "app": name}
-    return call | {"groups": _lines(screen.param("groups").replace(",", "\n"))}
+    return call | {"groups": _lines(screen.param("groups"))}
 
 
 def _lines(text: str) -> list[str]:

@@ -7,10 +7,13 @@ from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.client.requests import KIND_NUMBERS
+from rolegate.common.arguments import visible
+from rolegate.common.rule_lines import split_line
 from rolegate.v1 import admin_pb2, common_pb2, policy_pb2, suspension_pb2, workspace_pb2
 
-GROUP = "group:"
+_ObjectKinds = Iterable[workspace_pb2.ObjectKind]
+
+GROUP, ROLE = "group:", "role:"
 WRITE = common_pb2.ACCESS_WRITE
 ASSERTED = common_pb2.GROUP_SOURCE_ASSERTED
 SUSPENDERS = {
@@ -31,11 +34,36 @@ _BADGES = {
     ("invitation_accepted", True): ("Accepted", "good"),
     ("erased", True): ("Erased", ""),
     ("scim_disconnected", True): ("Ended", ""),
+    ("call_approved", True): ("Approved", "good"),
+    ("call_denied", True): ("Denied", "bad"),
 }
+_VERDICTS = {"call_approved": "approval of ", "call_denied": "denial of "}  # how their words start
 _NAMING_USER = {"suspension", "in_group", "profile", "invitation", "invitation_accepted", "erased"}
-_ROLE = "role:"
+_NAMING_USER |= set(_VERDICTS)
 _ACCESS = {"read": "read", "write": "read and write"}
-_KINDS = {number: name for name, number in KIND_NUMBERS.items()}
+KINDS = {
+    "tool": policy_pb2.KIND_TOOL,
+    "prompt": policy_pb2.KIND_PROMPT,
+    "resource": policy_pb2.KIND_RESOURCE,
+    "permission": policy_pb2.KIND_PERMISSION,
+}
+_KIND_NAMES = {number: name for name, number in KINDS.items()}
+_USER = "{user}"
+_RANGE = re.compile(r"(-?[0-9]+(?:\.[0-9]+)?)\.\.(-?[0-9]+(?:\.[0-9]+)?)").fullmatch
+_AN_ADDRESS = "One address, or *@domain for a whole domain."
+_A_PATH = "One path, or {}/** for all below a folder. {{user}} stands for each person's own id."
+HOW_TO_WRITE = {  # a grant's pattern, for each type of object
+    "address": _AN_ADDRESS,
+    "address-list": _AN_ADDRESS,
+    "path": _A_PATH.format("/folder"),
+    "macos-path": _A_PATH.format("/folder"),
+    "file-uri": _A_PATH.format("/folder"),
+    "windows-path": _A_PATH.format("C:/folder"),
+    "relative-path": _A_PATH.format("folder"),
+    "name": "One name, or name/* for all below it. {user} stands for each person's own id.",
+    "url": "Such as https://host or https://*.host.",
+    "number": "One number, or a range such as 0..500, in which both ends count.",
+}
 GROUP_SOURCES = {
     common_pb2.GROUP_SOURCE_RULE: "a rule",
     common_pb2.GROUP_SOURCE_SCIM: "the identity provider",
@@ -59,6 +87,9 @@ _CODES = {
     "invalid_object": "An argument is not valid",
     "object_not_granted": "The object is not granted",
     "confirmation_required": "The person had to confirm",
+    "approval_required": "A second person had to approve",
+    "approval_denied": "The second person denied the call",
+    "rate_limited": "The person had used up the tool's limit",
 }
 # These codes are reported by a front end, and not by a check, so Why? cannot explain them.
 _REPORTED = {
@@ -80,6 +111,9 @@ _ADVICE = {
     "missing_scope": "They need a wider key, or to connect the app again and allow it more.",
     "address_not_granted": "They need a key or an app that may use this address.",
     "confirmation_required": "The person has to agree when the agent asks.",
+    "approval_required": "Another person has to approve the call, under Approvals.",
+    "approval_denied": "Activity's list of changes says who denied the call.",
+    "rate_limited": "They have to wait, or an operator has to raise the tool's limit.",
 }
 _SENDERS = {
     "admin": "with the admin token",
@@ -132,8 +166,8 @@ def access_word(number: common_pb2.Access.ValueType) -> str:
 
 
 def kind(number: policy_pb2.Kind.ValueType) -> str:
-    """Returns "tool", "prompt" or "resource"."""
-    return _KINDS.get(number, "tool")
+    """Returns "tool", "prompt", "resource" or "permission"."""
+    return _KIND_NAMES.get(number, "tool")
 
 
 def time_of(message: Any, field: str) -> datetime | None:
@@ -161,20 +195,20 @@ def labels_of(permissions: Iterable[policy_pb2.Permission]) -> dict[str, str]:
     return {permission.name: permission.label for permission in permissions}
 
 
-def rule(line: str, labels: Mapping[str, str]) -> str:
+def rule(line: str, labels: Mapping[str, str], kinds: _ObjectKinds = ()) -> str:
     """A line of a policy file or of the history. `labels` name the permissions."""
-    match line.split(", "):
-        case ["p", role, _, permission] if role.startswith(_ROLE):
+    match split_line(line):
+        case ["p", role, _, permission] if role.startswith(ROLE):
             label = labels.get(permission, permission)
             held = "every permission" if permission == "*" else f"the permission “{label}”"
             return f"{_named(role)} has {held}"
         case ["p", holder, _, pattern, "read" | "write" as how]:
             return f"{_named(holder)} may {_ACCESS[how]} {target('address', pattern)}"
         case ["p", holder, _, of_kind, pattern, "read" | "write" as how]:
-            return f"{_named(holder)} may {_ACCESS[how]} {target(of_kind, pattern)}"
+            return f"{_named(holder)} may {_ACCESS[how]} {target(of_kind, pattern, kinds)}"
         case ["g" | "g2", holder, held, _, *end]:
             verb = "is in" if held.startswith(GROUP) else "has"
-            verb = "includes" if holder.startswith(_ROLE) else verb
+            verb = "includes" if holder.startswith(ROLE) else verb
             until = "".join(plain(f" until {time}") for time in end)
             return f"{_named(holder)} {verb} {_named(held)}{until}"
     return plain(line)
@@ -182,8 +216,8 @@ def rule(line: str, labels: Mapping[str, str]) -> str:
 
 def user_in(line: str) -> str:
     """Returns the user whom a line of a policy file is about, or "" if it is about none."""
-    match line.split(", "):
-        case ["p" | "g" | "g2", holder, *_] if not holder.startswith((_ROLE, GROUP)):
+    match split_line(line):
+        case ["p" | "g" | "g2", holder, *_] if not holder.startswith((ROLE, GROUP)):
             return holder
     return ""
 
@@ -220,13 +254,17 @@ def badge(type_name: str, added: bool) -> tuple[str, str]:
     return _BADGES.get((type_name, added), usual)
 
 
-def event(line: str, type_name: str, added: bool, labels: Mapping[str, str]) -> str:
+def event(
+    line: str, type_name: str, added: bool, labels: Mapping[str, str], kinds: _ObjectKinds = ()
+) -> str:
     """Returns an item of the history in the words that the other pages use."""
     if type_name == "suspension":  # its reason is someone's own text
         return line if added else line.replace(" is suspended", " was suspended", 1)
+    if type_name in _VERDICTS:  # the rest is a model's text, and the badge says the verdict
+        return visible(line.removeprefix(_VERDICTS[type_name]))
     if type_name in ("in_group", "managed_group"):
         line = re.sub(r"(?<= is in )group:|(?<=^SCIM manages )group:", "the group ", line, count=1)
-    return rule(line, labels)
+    return rule(line, labels, kinds)
 
 
 def who_lifts(source: suspension_pb2.SuspensionSource.ValueType) -> str:
@@ -243,14 +281,48 @@ def about_workspace(workspace: workspace_pb2.Workspace) -> str:
     return f"{count:,} member{'s' * (count != 1)}{', suspended' * workspace.suspended}"
 
 
-def target(of_kind: str, pattern: str) -> str:
+def may_be_person(subject: str) -> bool:
+    return bool(subject) and not subject.startswith(ROLE)
+
+
+def target(of_kind: str, pattern: str, kinds: _ObjectKinds = ()) -> str:
+    written = pattern if of_kind == "address" else f"the {of_kind} {pattern}"
+    return phrase(of_kind, pattern, kinds) or written + about_user(pattern)
+
+
+def phrase(of_kind: str, pattern: str, kinds: _ObjectKinds) -> str:
+    """Returns words to show in place of a grant's pattern, or "" if it reads best as it is."""
     if pattern == "*":
         return f"every {of_kind}"
-    return pattern if of_kind == "address" else f"the {of_kind} {pattern}"
+    if pattern == _USER:
+        return f"their own id as the {of_kind}"
+    ends = _RANGE(pattern)
+    if ends and not any(one.name == of_kind and one.type != "number" for one in kinds):
+        return f"any {of_kind} from {ends[1]} to {ends[2]}"
+    return ""
+
+
+def about_user(pattern: str) -> str:
+    return f" (with their own id for {_USER})" if _USER in pattern else ""
+
+
+def conditions(entry: Any, labels: Mapping[str, str]) -> list[str]:
+    """Returns a sentence for the limits of a tool, and one for its approval, if it has them."""
+    sentences = []
+    if entry.limits:
+        rates = (limit.partition("/") for limit in entry.limits)
+        spelled = (f"{int(calls):,} per {period}" for calls, _, period in rates)
+        sentences.append(f"Each person's calls are limited to {' and '.join(spelled)}.")
+    if entry.HasField("approval"):
+        by = " and ".join(f"“{labels.get(name, name)}”" for name in entry.approval.by)
+        over = " or ".join(f"{one.selector} over {one.most}" for one in entry.approval.over)
+        calls = f"A call with {over}" if over else "Every call"
+        sentences.append(f"{calls} needs approval from another person who has {by}.")
+    return sentences
 
 
 def _named(cell: str) -> str:
-    for prefix in (_ROLE, GROUP):
+    for prefix in (ROLE, GROUP):
         if cell.startswith(prefix):
             return f"the {prefix[:-1]} {cell.removeprefix(prefix)}"
     return cell

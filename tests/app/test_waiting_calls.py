@@ -60,6 +60,8 @@ def test_an_approval_fits_no_other_call(on_files):
         filed(client, arguments=arguments | {"all": True}),
         filed(client, arguments=arguments | {"all": "1"}),
         filed(client, arguments=arguments | {"more": None}),
+        filed(client, arguments=arguments | {"all": [0] * 1001 + [1]}),
+        filed(client, arguments=arguments | {"all": [0] * 1001 + [2]}),
         filed(client, "payout", arguments),
         filed(client, arguments=arguments, caller="kim"),
         filed(client, arguments=arguments, caller={"token": key.token}),
@@ -70,6 +72,7 @@ def test_an_approval_fits_no_other_call(on_files):
         key.key.id,
         "Laptop",
     )
+    assert len({*others}) == len(others)
     assert codes(client, 2, "refund", arguments) == ONCE
 
 
@@ -127,7 +130,8 @@ def test_an_approval_ends_with_its_approvers_permission(on_sql, method, fields):
     client = on_sql.client()
     approve(client, first := filed(client))
     call(client, method, user="abe", **fields)
-    assert (second := filed(client)) != first
+    second = filed(client)
+    assert second != first
     approve(client, second, "olga")
     assert codes(client, 2, "refund", LARGE) == ONCE
 
@@ -178,7 +182,7 @@ def test_calls_expire_and_only_so_many_wait(on_sql):
 def test_what_could_not_be_shown_exactly_never_waits(on_files):
     client = on_files.client()
     for value, words in [
-        (2**53, "exactly"),
+        (2**53, "rounded"),
         (float("nan"), "exactly"),
         (float("inf"), "exactly"),
         ("x" * 70_000, "64 KiB"),

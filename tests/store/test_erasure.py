@@ -196,8 +196,9 @@ def test_every_table_has_a_treatment(database):
 def test_every_field_of_an_event_has_a_treatment():
     """If this fails, and the new field can name a person, rewrite it in `Person._field`."""
     rewritten = "user display_name email name reason text redacted restrictions credential grants"
+    rewritten += " arguments named_arguments objects"
     impersonal = "workspace id app held oauth count source group until by_scim suspended"
-    impersonal += " user_id_attribute prefixes domains roles groups expire_time"
+    impersonal += " user_id_attribute prefixes domains roles groups expire_time tool"
     kinds = (kind for kind in events.TYPES.values() if not issubclass(kind, events.CatalogEvent))
     ours = (kind for kind in kinds if kind.__module__.startswith("rolegate."))
     names = {field.name for kind in ours for field in fields(kind)}

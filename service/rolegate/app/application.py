@@ -154,7 +154,7 @@ class Application:
             return _needs_database
         work: Handler = self._changes.make
         if not issubclass(GetMessageClass(method.input_type), ChangeRequest):
-            work = next((getattr(p, method.name) for p in parts if hasattr(p, method.name)), work)
+            work = next(getattr(p, method.name) for p in parts if hasattr(p, method.name))
         if method.containing_service is POLICY_SERVICE:
             return work  # checks have their own limit, so a backlog of changes never delays them
 

@@ -127,8 +127,10 @@ class Spending:
             return
         self._prune_at = monotonic() + _PRUNE_EVERY
         self._in_process.prune()
+        if self._store is None:
+            return
         with suppress(Outage, TimeoutError):  # the monitor reports an outage
-            while self._store and await asyncio.wait_for(self._store.prune(), _PRUNE_WAIT):  # noqa: ASYNC110
+            while await asyncio.wait_for(self._store.prune(), _PRUNE_WAIT):  # noqa: ASYNC110
                 await asyncio.sleep(0.02)  # so that other writers get SQLite's lock
 
     async def _settle_stored(

@@ -1,7 +1,6 @@
 """A call that waits for a second person: what makes two calls the same, and its history events."""
 
 import json
-import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from datetime import datetime, timedelta
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from rolegate.model import limits
+from rolegate.common.exact_json import exact_json
 from rolegate.model.events import BaseEvent
 from rolegate.model.numbers import EXACT_IN_JSON
 from rolegate.model.request import ObjectAccess, Request
@@ -19,7 +18,7 @@ LIFE = timedelta(hours=1)
 LIFE_WITH_ASSERTED_GROUPS = timedelta(minutes=15)
 MOST_WAITING = 20  # of one person, in one workspace
 MOST_BYTES = 64 * 1024  # of one call's arguments and objects, as JSON
-_DEEPEST = 30
+_TOO_LARGE = f"its arguments are over the limit of {MOST_BYTES // 1024} KiB"
 _NOT_PLAIN = re.compile("[^ -~]+")
 
 State = Literal["waiting", "approved", "denied", "used"]
@@ -39,10 +38,10 @@ class Contents(NamedTuple):
     @classmethod
     def of(cls, request: Request) -> "Contents":
         """Raises CannotWait."""
-        arguments, objects = _exact(request.arguments, 0), tuple(sorted({*request.resolved}))
+        arguments, objects = _canonical(request.arguments), tuple(sorted({*request.resolved}))
         text = shown(arguments)
         if len(text.encode()) + sum(len(shown(one).encode()) for one in objects) > MOST_BYTES:
-            raise CannotWait(f"its arguments are over the limit of {MOST_BYTES // 1024} KiB")
+            raise CannotWait(_TOO_LARGE)
         credential = request.caller.credential
         call = credential and (credential.kind, credential.id), request.name, arguments, objects
         return cls(text, objects, sha256(json.dumps(call, sort_keys=True).encode()).hexdigest())
@@ -80,23 +79,22 @@ def shown(value: object) -> str:
     return _NOT_PLAIN.sub(escaped, text)
 
 
-def _exact(value: object, depth: int) -> object:
-    """Returns the value in one spelling, whichever transport brought it. Raises CannotWait."""
-    if value is None or isinstance(value, str | bool):
-        return value
-    if isinstance(value, int | float):
-        if abs(value) >= EXACT_IN_JSON or math.isnan(value):
-            raise CannotWait("it holds a number that cannot be known exactly; send it as a string")
-        return int(value) if value == int(value) else value
-    if depth > _DEEPEST:
-        raise CannotWait(f"its arguments are nested more than {_DEEPEST} deep")
-    if isinstance(value, list | tuple):
-        if len(value) > limits.OBJECTS:  # so it may have been cut on the way
-            raise CannotWait(f"it holds a list of more than {limits.OBJECTS:,} items")
-        return [_exact(item, depth + 1) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _exact(item, depth + 1) for key, item in value.items()}
-    raise CannotWait("it holds a value that is not JSON")
+def _canonical(arguments: Mapping[str, object]) -> object:
+    """Returns arguments in one spelling, whichever transport brought them. Raises CannotWait."""
+    try:
+        text = json.dumps(exact_json(arguments), ensure_ascii=False)
+    except ValueError as error:
+        raise CannotWait(str(error)) from None
+    if len(text) > 3 * MOST_BYTES:  # it is sure to be, even without its spaces and each ".0"
+        raise CannotWait(_TOO_LARGE)
+    return json.loads(text, parse_float=_number)
+
+
+def _number(text: str) -> float:
+    """A Struct holds only floats, so 500 and 500.0 must be the same."""
+    if abs(value := float(text)) >= EXACT_IN_JSON:
+        raise CannotWait("it holds a number that may have been rounded; send it as a string")
+    return int(value) if value.is_integer() else value
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,9 @@ def _event(
     call: WaitingCall, entry: Entry, rule: ApprovalRule, denial: str | None
 ) -> CallApproved | CallDenied:
     arguments, named = json.loads(call.contents.arguments), {}
-    for selector, steps in (one[:2] for one in (*entry.bindings, *rule.over)):
+    selected = {one.selector: one.steps for one in rule.over}
+    selected |= {one.selector: one.steps for one in entry.bindings}
+    for selector, steps in selected.items():
         found: list[tuple[Fault | None, object]] = []
         Tree([steps]).select(steps, arguments, found)
         if values := [value for fault, value in found if not fault]:

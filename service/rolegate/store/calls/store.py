@@ -194,9 +194,8 @@ class DecideCall(CredentialChange[WaitingCall]):
         connection, event = write.connection, self.event
         if (call := waiting.get(connection, event.id)) is None:
             raise NotFound(NOT_WAITING)
-        if call.decider == self.decider and (call.state == "denied") == isinstance(
-            event, CallDenied
-        ):
+        is_same = (call.state == "denied") == isinstance(event, CallDenied)
+        if is_same and call.decider == self.decider:
             return call  # a repeat
         call = replace(call, decider=self.decider)
         if isinstance(event, CallDenied):

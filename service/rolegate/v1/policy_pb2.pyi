@@ -429,6 +429,7 @@ class CheckInvokeResponse(_message.Message):
     RESOLVED_OBJECT_COUNT_FIELD_NUMBER: _builtins.int
     EMPTY_SELECTORS_FIELD_NUMBER: _builtins.int
     PRELIMINARY_FIELD_NUMBER: _builtins.int
+    METERED_FIELD_NUMBER: _builtins.int
     allowed: _builtins.bool
     """Always present. True is the only value that lets a tool run."""
     user: _builtins.str
@@ -442,6 +443,10 @@ class CheckInvokeResponse(_message.Message):
     preliminary: _builtins.bool
     """The request set `preliminary`, and this answer was only a probe. Make your own
     tests, and then check again without it, before the tool runs.
+    """
+    metered: _builtins.bool
+    """The tool has a limit or can need approval, so its checks wait for the database.
+    A stream is answered in order, so give such checks one of their own.
     """
     @_builtins.property
     def refusal(self) -> Global___Refusal:
@@ -470,10 +475,11 @@ class CheckInvokeResponse(_message.Message):
         resolved_object_count: _builtins.int = ...,
         empty_selectors: _abc.Iterable[_builtins.str] | None = ...,
         preliminary: _builtins.bool = ...,
+        metered: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "error", b"error", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "empty_selectors", b"empty_selectors", "error", b"error", "preliminary", b"preliminary", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allowed", b"_allowed", "allowed", b"allowed", "empty_selectors", b"empty_selectors", "error", b"error", "metered", b"metered", "preliminary", b"preliminary", "refusal", b"refusal", "resolved_object_count", b"resolved_object_count", "revision", b"revision", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allowed: _TypeAlias = _typing.Literal["allowed"]  # noqa: Y015
     _WhichOneofArgType__allowed: _TypeAlias = _typing.Literal["_allowed", b"_allowed"]  # noqa: Y015

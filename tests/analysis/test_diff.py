@@ -40,6 +40,11 @@ def answers(catalog, rules):
     return yes
 
 
+def entries(some):
+    """Permissions are left to test_object_forms_at_random.py."""
+    return [one for one in some if one.kind != "permission"]
+
+
 def claimed(diff, members):
     """The answers that a diff says are gained, and those lost."""
     gained, lost = [], []
@@ -48,8 +53,8 @@ def claimed(diff, members):
         names = [(who.subject.name, who.workspace) for who in people]
         sections[effect.section].append((effect.change, names))
     for change, people in (*sections["tools"], (diff.non_members, set(ASKED) - members)):
-        gained += [(*who, *entry) for who in people for entry in change.gained]
-        lost += [(*who, *entry) for who in people for entry in change.lost]
+        gained += [(*who, *entry) for who in people for entry in entries(change.gained)]
+        lost += [(*who, *entry) for who in people for entry in entries(change.lost)]
     for changes, people in sections["addresses"]:
         for who, change, address in product(people, changes, small.ADDRESSES):
             over = set(patterns_over(address))
@@ -75,8 +80,14 @@ def test_diff_equals_the_difference_found_by_asking_every_question(seed):
     valid |= small.rules_of(small.build(new_catalog, new_rules))
     members = {(r.user, r.workspace) for r in valid if isinstance(r, Membership)}
     assert claimed(diff, members) == (sorted(after - before), sorted(before - after))
+    tells_a_permission = any(
+        one.kind == "permission"
+        for effect, _ in diff.effects
+        if effect.section == "tools"
+        for one in effect.change.gained + effect.change.lost
+    )
     if new_catalog == catalog:
-        assert diff.different == (before != after)
+        assert diff.different == (before != after or tells_a_permission)
 
 
 def reach(policy, caller, at):
@@ -102,8 +113,8 @@ def told(diff, catalog, subject, at, conditional):
         if all(who.subject != subject for who in people):
             continue
         if effect.section == "tools":
-            gained |= {entry.name for entry in effect.change.gained}
-            lost |= {entry.name for entry in effect.change.lost}
+            gained |= {entry.name for entry in entries(effect.change.gained)}
+            lost |= {entry.name for entry in entries(effect.change.lost)}
             continue
         for change in effect.change:
             for value in companies.VALUES[change.kind]:
@@ -190,9 +201,10 @@ def test_what_opens_no_tool_alone_is_told_where_a_group_could_bring_the_rest():
         return [(effect.change, effect.conditional) for effect, _ in diff.effects]
 
     with_group = [*roles, Membership("group:ops", "X", "acme")]
-    assert changes(with_group, "Y") == [(ToolChange(gained=(("tool", "both"),)), True)]
-    assert changes(with_group, "Z") == [(ToolChange(joined=True), True)]
-    assert changes(roles, "Y") == []
+    y, z = ((ToolChange(gained=(("permission", name),)), False) for name in "yz")
+    assert changes(with_group, "Y") == [y, (ToolChange(gained=(("tool", "both"),)), True)]
+    assert changes(with_group, "Z") == [z, (ToolChange(joined=True), True)]
+    assert changes(roles, "Y") == [y]
 
 
 def test_a_pattern_under_a_kind_of_another_type_is_another_grant():

@@ -2,26 +2,31 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
-from functools import cache, cached_property
-from typing import NamedTuple
+from functools import cache, cached_property, partial
+from itertools import chain
+from typing import NamedTuple, get_args
 
-from rolegate.analysis.subjects import NOBODY, Subject, access_to, entries_of, listed
+from rolegate.analysis.pattern_diff import (
+    SOMEONE,
+    GrantChange,
+    Side,
+    anchor,
+    changes_of_kind,
+    widest_first,
+)
+from rolegate.analysis.strictness import is_looser
+from rolegate.analysis.subjects import Subject, entries_of, is_personal, listed, roles_of
 from rolegate.decision.holders import NO_HOLDER, Holder, parts_of
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
-from rolegate.model.addresses import READ, WRITE, Access
-from rolegate.model.cancellation import cancellable
-from rolegate.model.catalog import KINDS, Catalog, EntryName, by_new_names
-from rolegate.model.names import ANY, GROUP_PREFIX
-from rolegate.model.objects import ADDRESS, ObjectType
+from rolegate.model.addresses import Access
+from rolegate.model.catalog import Catalog, EntryName, Kind, by_new_names
+from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.objects import ADDRESS_TYPE, TYPES, ObjectType
+from rolegate.model.personal import USER, expanded
 
-_RANK = {None: 0, READ: 1, WRITE: 2}
-
-_Members = Sequence[Member | None]  # before and after
-_Grants = set[tuple[str, Access]]
-_Granted = dict[tuple[str, ObjectType], tuple[_Grants, _Grants]]
-_Pattern = tuple[str, ObjectType, str]
+_Anchor = tuple[str, str, str]  # a kind, the name of its type, and a pattern
 
 
 class ToolChange(NamedTuple):
@@ -30,20 +35,9 @@ class ToolChange(NamedTuple):
     # Membership matters even if the role has no tools, since grants count only for members.
     joined: bool = False
     left: bool = False
-
-
-class GrantChange(NamedTuple):
-    """A change of access to the values that match `pattern`, except those matching `excepted`."""
-
-    pattern: str
-    before: Access | None
-    after: Access | None
-    excepted: tuple[str, ...] = ()
-    kind: str = ADDRESS
-
-    @property
-    def gain(self) -> bool:
-        return _RANK[self.after] > _RANK[self.before]
+    # The entries that they keep, but whose limit or approval stops fewer calls, or more.
+    loosened: tuple[EntryName, ...] = ()
+    tightened: tuple[EntryName, ...] = ()
 
 
 class GrantChanges(tuple[GrantChange, ...]):
@@ -68,6 +62,36 @@ def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
 def tool_change(old: Catalog, new: Catalog, was: RoleSet | None, now: RoleSet | None) -> ToolChange:
     before, after = listed(old, was), listed(new, now)
     return ToolChange(_ordered(after - before), _ordered(before - after))
+
+
+def whole_change(
+    old: Catalog, new: Catalog, was: RoleSet | None, now: RoleSet | None
+) -> ToolChange:
+    """Adds limits, approvals and permissions to `tool_change`.
+
+    A permission is access in itself, to `Can` and for approving calls. It is left out if an entry
+    that requires it comes or goes with it, unless it is also an approver's.
+    """
+    renames, change = plain_renames(old, new), tool_change(old, new, was, now)
+    before = by_new_names(filter(was.has, old.permissions) if was else (), renames)
+    after = set(filter(now.has, new.permissions) if now else ())
+
+    def with_permissions(
+        catalog: Catalog, entries: tuple[EntryName, ...], permissions: Set[str]
+    ) -> tuple[EntryName, ...]:
+        told = {p for kind, name in entries for p in catalog.section(kind)[name].requires}
+        told -= {p for tool in catalog.tools.values() if tool.approval for p in tool.approval.by}
+        untold = permissions - by_new_names(told, renames)
+        return *entries, *(EntryName("permission", name) for name in sorted(untold))
+
+    kept = listed(old, was) & listed(new, now)
+    sides = {one: [c.section(one.kind)[one.name] for c in (old, new)] for one in kept}
+    return ToolChange(
+        with_permissions(new, change.gained, after - before),
+        with_permissions(old, change.lost, before - after),
+        loosened=_ordered(one for one, (a, b) in sides.items() if is_looser(b, a, renames)),
+        tightened=_ordered(one for one, (a, b) in sides.items() if is_looser(a, b, renames)),
+    )
 
 
 def partial_change(
@@ -96,144 +120,165 @@ def partial_change(
 
 
 def _ordered(some: Iterable[EntryName]) -> tuple[EntryName, ...]:
-    return tuple(sorted(some, key=lambda entry: (KINDS.index(entry.kind), entry.name)))
+    return tuple(sorted(some, key=lambda entry: (get_args(Kind).index(entry.kind), entry.name)))
 
 
 class _Holder:
-    """One user's or group's grants before and after, or none for a side where they do not count.
-
-    A pattern includes its type, so a change of type loses all and gains all anew.
+    """A user's, group's or role's grants before and after, or none on a side where they do not
+    count. They are filed under their anchors, each with the name of its type, so a change of type
+    loses all and gains all anew.
     """
 
-    def __init__(self, catalogs: Sequence[Catalog], holders: Sequence[Holder]) -> None:
+    def __init__(self, catalogs: Sequence[Catalog], *holders: Holder) -> None:
         self._catalogs, self._holders = catalogs, holders
-        self.edited: set[_Pattern] = set()
+        self.edited: set[_Anchor] = set()
         if holders[0] is not holders[1] or catalogs[0] is not catalogs[1]:
-            was, now = self.sides
-            self.edited = {one for one in self.named if was.get(one) != now.get(one)}
+            (was, now), (old, new) = self.sides, (catalog.objects for catalog in catalogs)
+            retyped = {
+                kind for kind in {a[0] for a in self.named} if old.get(kind) != new.get(kind)
+            }
+            self.edited = {a for a in self.named if was.get(a) != now.get(a) or a[0] in retyped}
 
     @cached_property
-    def sides(self) -> list[dict[_Pattern, set[Access]]]:
-        sides: list[dict[_Pattern, set[Access]]] = [{}, {}]
+    def sides(self) -> list[dict[_Anchor, set[tuple[str, Access]]]]:
+        sides: list[dict[_Anchor, set[tuple[str, Access]]]] = [{}, {}]
         for side, catalog, holder in zip(sides, self._catalogs, self._holders, strict=True):
             for key, granted in holder.granted.items():
                 kind, pattern = parts_of(key)
-                side[kind, catalog.type_of(kind), pattern] = {*granted.accesses}
+                type_ = catalog.type_of(kind)
+                grants = side.setdefault((kind, type_.name, anchor(type_, pattern)), set())
+                grants.update((pattern, access) for access in granted.accesses)
         return sides
 
     @cached_property
-    def named(self) -> set[_Pattern]:
+    def named(self) -> set[_Anchor]:
         return self.sides[0].keys() | self.sides[1].keys()
 
     @cached_property
-    def under(self) -> dict[_Pattern, list[_Pattern]]:
+    def under(self) -> dict[_Anchor, list[_Anchor]]:
         """Maps each pattern that would cover some of those that are named to them."""
-        under: dict[_Pattern, list[_Pattern]] = {}
+        under: dict[_Anchor, list[_Anchor]] = {}
         for pattern in self.named:
             for wider in _over([pattern]):
                 under.setdefault(wider, []).append(pattern)
         return under
 
-    def overlaps(self, named: Set[_Pattern], over: Set[_Pattern]) -> bool:
+    def overlaps(self, named: Set[_Anchor], over: Set[_Anchor]) -> bool:
         """Returns whether a grant covers one of `named`, or is covered by one."""
         return not (self.under.keys().isdisjoint(named) and over.isdisjoint(self.named))
 
 
+class _Edit:
+    """Some holders' edited grants, with those of theirs that overlap one."""
+
+    def __init__(self, catalogs: Sequence[Catalog], holders: Collection[_Holder]) -> None:
+        edited, near = _edited_in(holders)
+        for holder in holders:
+            near.update(*(holder.under[pattern] for pattern in holder.under.keys() & edited))
+        self._kinds: dict[tuple[str, str], list[Side]] = {}
+        for holder in holders:
+            for pattern in holder.named & near:
+                if (sides := self._kinds.get(pattern[:2])) is None:
+                    sides = self._kinds[pattern[:2]] = _no_grants(catalogs, *pattern[:2])
+                for side, filed in zip(sides, holder.sides, strict=True):
+                    side.grants.update(filed.get(pattern, ()))
+        self._changes: dict[str, GrantChanges] = {}
+
+    def changes_for(self, user: str) -> GrantChanges:
+        """All whose id makes no difference share one answer."""
+        user = SOMEONE if user and not self._depends_on(user) else user
+        if user not in self._changes:
+            found = [
+                change
+                for (kind, _), (was, now) in self._kinds.items()
+                for change in changes_of_kind(kind, was, now, user)
+            ]
+            found.sort(key=lambda one: (one.kind, widest_first(one.pattern), one.indirect))
+            self._changes[user] = GrantChanges(found)
+        return self._changes[user]
+
+    def _depends_on(self, user: str) -> bool:
+        for type_, pattern in self._personal:
+            if (own := expanded(pattern, user)) is None:
+                return True
+            if (found := type_.protections) and (
+                found.over(own) or next(found.within(own, shallow=False), None)
+            ):
+                return True
+        return bool(self._personal) and user in self._text
+
+    @cached_property
+    def _personal(self) -> set[tuple[ObjectType, str]]:
+        sides = chain.from_iterable(self._kinds.values())
+        return {(t, p) for t, grants in sides for p, _ in grants if is_personal(t, p)}
+
+    @cached_property
+    def _text(self) -> str:
+        sides = chain.from_iterable(self._kinds.values())
+        return "\n".join(p.replace(USER, "\n") for side in sides for p, _ in side.grants)
+
+
 class GrantComparison:
-    """Compares grants in one workspace. It looks only at those that overlap an edited one, and
-    people share that work unless they differ in a group that has such a grant.
+    """Compares grants under two catalogs. It looks only at those that overlap an edited one, and
+    people share that work unless they differ in a group or a role that has such a grant.
     """
 
-    def __init__(
-        self, catalogs: tuple[Catalog, Catalog], workspaces: tuple[Workspace, Workspace]
-    ) -> None:
-        self._catalogs, self._workspaces = catalogs, workspaces
-        self._group = cache(self._holder)
+    def __init__(self, old: Catalog, new: Catalog) -> None:
+        self._catalogs = catalogs = old, new
+        self._holder = cache(partial(_Holder, catalogs))
+        self._edit = cache(partial(_Edit, catalogs))
         self._edited_in = cache(_edited_in)
-        self._shared: dict[frozenset[_Holder], GrantChanges] = {}
+        self._roles = cache(self._role_holders)
 
-    def changes(self, subject: Subject, members: _Members) -> list[GrantChanges]:
+    def changes(
+        self, subject: Subject, workspaces: Sequence[Workspace], members: Sequence[Member | None]
+    ) -> list[GrantChanges]:
         """Returns the subject's changes, in parts that do not overlap.
 
         `members` is the subject before and after, or None where their grants do not count.
         """
-        own = self._holder(subject.name, *(bool(m and not subject.is_group) for m in members))
+
+        def holders(name: str, *counts: object) -> Iterator[Holder]:
+            sides = zip(workspaces, counts, strict=True)
+            return (workspace.holder(name) if it else NO_HOLDER for workspace, it in sides)
+
+        user = "" if subject.is_group else subject.name
+        own = _Holder(self._catalogs, *holders(user, *(member and user for member in members)))
         was, now = (member.groups if member else frozenset() for member in members)
-        groups = [self._group(GROUP_PREFIX + name, name in was, name in now) for name in was | now]
-        changed = frozenset(group for group in groups if group.edited)
+        shared = [self._holder(*holders(GROUP_PREFIX + g, g in was, g in now)) for g in was | now]
+        shared += self._roles(*(member and roles_of(member) for member in members))
+        changed = frozenset(holder for holder in shared if holder.edited)
         if not (changed or own.edited):
             return []
-        if any(group.overlaps(own.named, own.under.keys()) for group in groups):
-            return [_changes([own, *groups], members)]
+        if any(holder.overlaps(own.named, own.under.keys()) for holder in shared):
+            return [_Edit(self._catalogs, [own, *shared]).changes_for(user)]
         edited = self._edited_in(changed)
-        key = frozenset(group for group in groups if group.overlaps(*edited))
-        if key not in self._shared:
-            sides = zip(self._workspaces, (was, now), strict=True)
-            self._shared[key] = _changes(
-                key, [Member(ws, NOBODY, some, None) for ws, some in sides]
-            )
-        return [self._shared[key], _changes([own], members)]
+        edits = [self._edit(frozenset(holder for holder in shared if holder.overlaps(*edited)))]
+        edits += [_Edit(self._catalogs, [own])] if own.edited else []
+        return [edit.changes_for(user) for edit in edits]
 
-    def _holder(self, name: str, *counts: bool) -> _Holder:
-        sides = zip(self._workspaces, counts, strict=True)
-        return _Holder(self._catalogs, [ws.holder(name) if it else NO_HOLDER for ws, it in sides])
+    def between_roles(self, was: RoleSet | None, now: RoleSet | None) -> GrantChanges:
+        """Returns the changes for someone who has no grants but those of these roles."""
+        return self._edit(frozenset(self._roles(was, now))).changes_for("")
+
+    def _role_holders(self, *sides: RoleSet | None) -> list[_Holder]:
+        was, now = ({one[:2]: one[2] for one in held.holders} if held else {} for held in sides)
+        return [self._holder(was.get(key, NO_HOLDER), now.get(key, NO_HOLDER)) for key in was | now]
 
 
-def _over(patterns: Iterable[_Pattern]) -> set[_Pattern]:
+def _no_grants(catalogs: Sequence[Catalog], kind: str, type_name: str) -> list[Side]:
+    """A side on which the kind has another type, and so none of these grants, borrows this one."""
+    types = (catalog.objects.get(kind, ADDRESS_TYPE) for catalog in catalogs)
+    alike = [type_ for type_ in types if type_.name == type_name]
+    return [Side(alike[0], set()), Side(alike[-1], set())]
+
+
+def _over(anchors: Iterable[_Anchor]) -> set[_Anchor]:
     """Returns every pattern that would cover one of these."""
-    return {(kind, t, wider) for kind, t, p in patterns for wider in t.patterns_over(p)}
+    return {(kind, t, wider) for kind, t, p in anchors for wider in TYPES[t].patterns_over(p)}
 
 
-def _edited_in(holders: Collection[_Holder]) -> tuple[set[_Pattern], set[_Pattern]]:
+def _edited_in(holders: Collection[_Holder]) -> tuple[set[_Anchor], set[_Anchor]]:
     """Returns the edited patterns, and every pattern that would cover one of them."""
     edited = {pattern for holder in holders for pattern in holder.edited}
     return edited, _over(edited)
-
-
-def _changes(holders: Collection[_Holder], members: _Members) -> GrantChanges:
-    edited, near = _edited_in(holders)
-    for holder in holders:
-        near.update(*(holder.under[pattern] for pattern in holder.under.keys() & edited))
-    granted: _Granted = {}
-    for holder in holders:
-        for pattern in holder.named & near:
-            both = granted.setdefault(pattern[:2], (set(), set()))
-            for grants, side in zip(both, holder.sides, strict=True):
-                grants.update((pattern[2], access) for access in side.get(pattern, ()))
-    found: list[GrantChange] = []
-    for (kind, type_), (was, now) in granted.items():
-        if was != now:
-            asked = members[0] if was else None, members[1] if now else None
-            found += _changes_of_kind(kind, type_, was, now, asked)
-    found.sort(key=lambda change: (change.kind, _widest_first(change.pattern)))
-    return GrantChanges(found)
-
-
-def _changes_of_kind(
-    kind: str, type_: ObjectType, before: _Grants, after: _Grants, members: _Members
-) -> Iterator[GrantChange]:
-    edited = {pattern for pattern, _ in before ^ after}
-    over = {
-        pattern: wider
-        for pattern, _ in before | after
-        if not edited.isdisjoint(wider := type_.patterns_over(pattern))
-    }
-    # The access to a pattern is the access to every value under it that has no narrower grant.
-    moves = {
-        p: [access_to(m, kind, type_, p) if m else None for m in members] for p in cancellable(over)
-    }
-    excepted: dict[str, list[str]] = {}
-    for pattern in sorted(over, key=lambda p: len(over.keys() & over[p])):  # the widest first
-        nearest = next((p for p in over[pattern] if p in excepted), None)
-        if nearest is None or moves[nearest] != moves[pattern]:
-            excepted[pattern] = []
-            if nearest is not None:
-                excepted[nearest].append(pattern)
-    for pattern, narrower in excepted.items():
-        was, now = moves[pattern]
-        if was != now:
-            yield GrantChange(pattern, was, now, tuple(sorted(narrower, key=_widest_first)), kind)
-
-
-def _widest_first(pattern: str) -> tuple[bool, bool, str]:
-    return pattern != ANY, ANY not in pattern, pattern

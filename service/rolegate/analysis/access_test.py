@@ -1,34 +1,49 @@
 """Tests people and groups against one call, and says how those who may make it come to."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import suppress
 from datetime import datetime
+from decimal import InvalidOperation
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from rolegate.analysis import subjects
-from rolegate.analysis.subjects import Issued, Source, Subject, roles_of, source_of
+from rolegate.analysis.subjects import (
+    AnyoneIn,
+    Issued,
+    Source,
+    Subject,
+    for_person,
+    grants_in,
+    highest,
+    is_personal,
+    roles_of,
+    source_of,
+)
 from rolegate.common.protected import Protected
 from rolegate.decision.decide import entry_refusal
-from rolegate.decision.holders import NO_HOLDER, Holder, Key, key_of, parts_of
+from rolegate.decision.holders import NO_HOLDER, Holder, Key, key_of
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
-from rolegate.model import addresses
+from rolegate.model import addresses, limits
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.depth import Depth, to_grant
 from rolegate.model.names import ANY
-from rolegate.model.objects import within_allowlist
+from rolegate.model.objects import ADDRESS, ObjectType, within_allowlist
 from rolegate.model.people import Profile
+from rolegate.model.personal import USER
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import GroupMembership
 
-Need = tuple[Access, Depth]
+# Some access to the target at a depth, or to a protected pattern that the call reaches through it.
+Need = tuple[Access, str]
 
-# One thing that a call needs: MEMBERSHIP, a permission, or some access to the target. Someone has
-# a part if they or any of their groups has it, so the parts of several groups simply add up.
+# One thing that a call needs: MEMBERSHIP, a permission, or a need. Someone has a part if they or
+# any of their groups has it, so the parts of several groups simply add up.
 Part = str | Need
 MEMBERSHIP: Part = ""
 
@@ -56,9 +71,25 @@ class Allowed(NamedTuple):
     managed: bool = False  # SCIM manages this group, so it stands only for the people listed
 
 
-def needs_of(tool: Entry) -> dict[str, set[Need]]:
+class Given(NamedTuple):
+    """All about a role that bears on a question."""
+
+    parts: frozenset[Part] = frozenset()  # at least those that it gives to everyone who has it
+    grants: frozenset[ObjectAccess] = frozenset()
+
+    def joined(self, other: "Given") -> "Given":
+        return Given(self.parts | other.parts, self.grants | other.grants)
+
+
+def one_value(type_: ObjectType, text: str) -> str | None:
+    """Returns the canonical value, or None if the text holds none or several."""
+    first, *others = type_.split(text) if type_.split else [text]
+    return None if others else type_.canonical(first)
+
+
+def needs_of(tool: Entry) -> dict[str, set[tuple[Access, Depth]]]:
     """Returns the access and depth that the tool needs, for each kind of object that it binds."""
-    needs: dict[str, set[Need]] = {}
+    needs: dict[str, set[tuple[Access, Depth]]] = {}
     for binding in tool.bindings:
         needs.setdefault(binding.kind, set()).add((binding.access, binding.depth))
     return needs
@@ -75,36 +106,75 @@ class AccessTest:
         self.tool, self.target = tool, target
         self._catalog, self._protected, self._needs = catalog, protected, needs_of(tool)
         self._opens = cache(lambda held: subjects.opens(catalog, held, tool))
-        self._usable = lru_cache(maxsize=1024)(self._usable_grants)
+        self.bearing_grants = lru_cache(maxsize=1024)(self._bearing_grants)
+        self._opens_for_someone = lru_cache(maxsize=1024)(self._opens_for_some_id)
 
-        needs = (self._needs.get(target.kind) or {(READ, "unknown")}) if target else set()
+        self._direct: set[Need] = set()
+        self.protections: set[Need] = set()
+        self._wanted: dict[Need, str] = {}  # what a grant must cover, where a grant can help
+        self.keys: set[Key] = set()  # of the plain grants that bear on the target
+        self.type = catalog.type_of(target.kind if target else ADDRESS)
+        if target:
+            for access, depth in self._needs.get(target.kind) or [(READ, "unknown")]:
+                self._add_need(target, access, depth)
+        needs = self._direct | self.protections
         self.needed = frozenset[Part]((MEMBERSHIP, *tool.requires, *needs))
         # Whoever passes `has_a_part` has at least one of these.
         self.listed = frozenset[Part](needs or tool.requires or [MEMBERSHIP])
-        self.keys: set[Key] = set()  # of the grants that bear on the target
-        self._wanted: dict[Need, str] = {}  # what a grant must cover, where a grant can help
-        if target:
-            type_ = catalog.type_of(target.kind)
-            for access, depth in needs:
-                shallow = depth == "shallow"
-                if not (
-                    type_.family == "path" and protected.is_reached(target.value, shallow=shallow)
-                ):
-                    wanted = self._wanted[access, depth] = to_grant(target.value, depth)
-                    self.keys.update(key_of(target.kind, p) for p in type_.patterns_over(wanted))
-        self._target_needs = needs
+
+    def _add_need(self, target: Target, access: Access, depth: Depth) -> None:
+        (kind, value), type_, shallow = target, self.type, depth == "shallow"
+        self._direct.add((access, depth))
+        if type_.family == "path" and self._protected.is_reached(value, shallow=shallow):
+            return
+        wanted: dict[Need, str] = {(access, depth): to_grant(value, depth)}
+        within = type_.protections.within(value, shallow=shallow) if type_.protections else ()
+        for pattern, is_spelled_alike in within:
+            if not is_spelled_alike:  # then no grant can help
+                return
+            wanted[access, f"protected {pattern}"] = pattern
+        self.protections.update(wanted.keys() - self._direct)
+        self._wanted |= wanted
+        for one in wanted.values():
+            self.keys.update(key_of(kind, p) for p in type_.literal_patterns_opening(one))
 
     def allows(self, member: Member) -> bool:
         if not (member.roles and self._opens(member.role_set())):
             return False
-        return self.target is None or self._access(member) is not None
+        return self.target is None or self.listed <= self._needs_met(member).keys()
 
     def has_a_part(self, member: Member) -> bool:
-        """Returns whether the member has the target or, without one, one of the permissions."""
-        return self._access(member) is not None if self.target else self._has_a_permission(member)
+        """Returns whether the member has the target, or a protected pattern below it. Without a
+        target, returns whether they have one of the permissions.
+        """
+        if self.target is None:
+            return self._has_a_permission(member)
+        met = self._needs_met(member).keys() | self._personal_needs(member).keys()
+        return self._direct <= met or not self.protections.isdisjoint(met)
+
+    def bears_on(self, kind: str, pattern: str) -> bool:
+        """Returns whether a grant could help someone to the target."""
+        if key_of(kind, pattern) in self.keys:
+            return True
+        if not (self._wanted and self.target and kind == self.target.kind):
+            return False
+        if self.type.family == "number":
+            with suppress(InvalidOperation):  # a line from the past may be of another type
+                return self.type.opens(pattern, self.target.value)
+        return is_personal(self.type, pattern) and any(
+            self._opens_for_someone(pattern, wanted) for wanted in self._wanted.values()
+        )
 
     def parts(self, member: Member) -> frozenset[Part]:
-        return self.parts_in(roles_of(member)).union(self._needs_met(member))
+        needs = self._needs_met(member), self._personal_needs(member)
+        return self.parts_in(roles_of(member)).union(*needs)
+
+    def given_by(self, held: RoleSet) -> Given:
+        grants = frozenset(
+            one for *_, holder in held.holders for one in self.bearing_grants(holder)
+        )
+        for_all = self.target and any(not is_personal(self.type, one.object) for one in grants)
+        return Given(self.parts_in(held).union(self._wanted if for_all else ()), grants)
 
     def parts_in(self, held: RoleSet | None) -> frozenset[Part]:
         if held is None:
@@ -121,12 +191,13 @@ class AccessTest:
 
     def helps(self, group: str, workspace: Workspace, at: datetime) -> bool:
         """Returns whether a group gives its people anything that bears on the call."""
-        member = Subject(group, True).member(workspace, at)
+        subject = Subject(group, True)
+        member = subject.member(workspace, at)
         if self._has_a_permission(member):
             return True
         if self.target:
-            return self._access(member) is not None
-        return bool(self._usable(workspace.groups.by_name.get(group, NO_HOLDER)))
+            return self.has_a_part(member)
+        return any(map(self.bearing_grants, _holders(subject, member, workspace)))
 
     def row(
         self,
@@ -191,36 +262,53 @@ class AccessTest:
         met = {}
         for need, wanted in self._wanted.items():
             assert self.target
-            kind = self.target.kind
-            most = subjects.access_to(member, kind, self._catalog.type_of(kind), wanted)
+            most = subjects.access_to(member, self.target.kind, self.type, wanted)
             if most and most in (need[0], WRITE):
                 met[need] = most
         return met
 
-    def _access(self, member: Member) -> Access | None:
-        """Returns the member's access to the target, or None if it is not enough."""
-        if len(met := self._needs_met(member)) < len(self._target_needs):
-            return None
-        return READ if READ in met.values() else WRITE
+    def _personal_needs(self, member: Member) -> dict[Need, str]:
+        """Returns the needs that a group meets for someone with the right id, and by what grant."""
+        if not (self.target and isinstance(member, AnyoneIn)):
+            return {}
+        return {
+            need: pattern
+            for need, wanted in self._wanted.items()
+            for pattern in member.personal_patterns(self.target.kind, self.type, need[0])
+            if self._opens_for_someone(pattern, wanted)
+        }
+
+    def _opens_for_some_id(self, pattern: str, value: str) -> bool:
+        start = pattern.index(USER)
+        segment = value[start:].partition("/")[0][: limits.NAME]
+        ids = (segment[:end] for end in range(1, len(segment) + 1))
+        return value.startswith(pattern[:start]) and any(
+            self.type.opens(pattern, value, user) for user in ids
+        )
 
     def _granted(self, subject: Subject, member: Member, index: Workspace) -> list[ObjectAccess]:
         """Returns their access to the target or, without one, the grants that the tool can use."""
         if self.target:
-            access = self._access(member)
-            return [ObjectAccess(*self.target, access)] if access else []
-        if not self._needs:
-            return []
-        grants = (
-            one for holder in _holders(subject, member, index) for one in self._usable(holder)
-        )
-        return list({one[:2]: one for one in sorted(grants)}.values())  # "write" comes last
+            kind, met = self.target.kind, self._needs_met(member)
+            if self._direct <= met.keys():
+                most = READ if any(met[need] == READ for need in self._direct) else WRITE
+                return [ObjectAccess(*self.target, most)]
+            partly = {need: self._wanted[need] for need in met} | self._personal_needs(member)
+            return highest(ObjectAccess(kind, one, need[0]) for need, one in partly.items())
+        holders = _holders(subject, member, index) if self._needs else ()
+        grants = (one for holder in holders for one in self.bearing_grants(holder))
+        return highest(grants if subject.is_group else self._filled_in(grants, subject.name))
 
-    def _usable_grants(self, holder: Holder) -> list[ObjectAccess]:
-        grants = (
-            ObjectAccess(*parts_of(key), WRITE if WRITE in granted.accesses else READ)
-            for key, granted in holder.granted.items()
-        )
-        return sorted(grant for grant in grants if self._could_use(*grant))
+    def _filled_in(self, grants: Iterable[ObjectAccess], user: str) -> Iterator[ObjectAccess]:
+        for grant in grants:
+            if own := for_person(self._catalog.type_of(grant.kind), grant.object, user):
+                yield grant if own == grant.object else grant._replace(object=own)
+
+    def _bearing_grants(self, holder: Holder) -> list[ObjectAccess]:
+        """Returns the grants that bear on the target or, without one, that the tool can use."""
+        if self.target:
+            return [one for one in grants_in(holder) if self.bears_on(one.kind, one.object)]
+        return sorted(one for one in grants_in(holder) if self._could_use(*one))
 
     def _could_use(self, kind: str, pattern: str, granted: Access) -> bool:
         return any(
@@ -233,3 +321,4 @@ def _holders(subject: Subject, member: Member, workspace: Workspace) -> Iterator
     if not subject.is_group:
         yield workspace.people.get(subject.name, NO_HOLDER)
     yield from (workspace.groups.by_name.get(name, NO_HOLDER) for name in member.groups)
+    yield from (holder for *_, holder in member.role_set().holders)

@@ -13,7 +13,7 @@ from functools import cache
 from itertools import chain, pairwise
 from typing import Any, Literal
 
-from rolegate.analysis.access_test import AccessTest, Part, Target, needs_of
+from rolegate.analysis.access_test import AccessTest, Given, Target, needs_of
 from rolegate.analysis.past import AccessFact, Past, subject_of
 from rolegate.analysis.subjects import Subject
 from rolegate.analysis.timelines import Edit, EditedSet, Steps, by_subject
@@ -21,7 +21,7 @@ from rolegate.analysis.who_can import Question
 from rolegate.common.protected import Protected
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.directory import Directory
-from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of, key_of
+from rolegate.decision.holders import NO_GROUPS, NO_HOLDER, Groups, Holder, holders_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleDefinitions
 from rolegate.decision.validation import Validator, subject_problem
@@ -55,7 +55,7 @@ class Era:
     """The catalog and the roles. Two eras are equal if the question cannot tell them apart."""
 
     reading: object  # all in the catalog that bears on the question
-    role_parts: dict[str, frozenset[Part]]  # for each role that exists
+    roles: dict[str, Given]  # for each role that exists
     test: AccessTest | None = field(compare=False)  # None if nobody could make such a call
     policy: Policy = field(compare=False)
     definitions: RoleDefinitions = field(compare=False)
@@ -84,7 +84,6 @@ class AsItWas:
         self.eras = Steps(self._eras(question, protected))
         self.tests = [*filter(None, dict.fromkeys(era.test for era in self.eras.values))]
         self._group = cache(self._record)
-        self._keys = {key for test in self.tests for key in test.keys}
         shown = {kind for test in self.tests if not test.target for kind in needs_of(test.tool)}
         self._kinds = {"verdict": set(), "row": shown, "app": {*shown, ADDRESS}}
 
@@ -93,7 +92,7 @@ class AsItWas:
         for (_, old), (time, new) in pairwise(self.eras):
             if old.reading != new.reading:
                 self._common_times.add(time)
-            for role, _ in old.role_parts.items() ^ new.role_parts.items():
+            for role, _ in old.roles.items() ^ new.roles.items():
                 self._role_times[role].append(time)
 
     def record(self, subject: Subject, detail: Detail = "verdict") -> Record:
@@ -104,10 +103,7 @@ class AsItWas:
         past = self._past
         lines = past.rules_of(subject) ^ past.present_rules_of(subject)
         lines.update(edit.item for edit in self._rule_edits.get(subject, ()))
-        return all(
-            isinstance(line, Grant) and key_of(line.kind, line.pattern) not in self._keys
-            for line in lines
-        )
+        return all(isinstance(line, Grant) and not self._decides(line) for line in lines)
 
     def times(self, record: Record, *more: Iterable[datetime | None]) -> list[datetime]:
         """Returns the period's start, and each later instant at which the subject may differ."""
@@ -157,15 +153,15 @@ class AsItWas:
             definitions = policy.workspace(past.workspace).definitions
             roles = Validator(catalog, policy.shared).roles_beside(definitions)
             held = {role: definitions.role_set((role,)) for role in roles}
-            parts = {role: test.parts_in(held[role]) for role in roles} if test else {}
-            yield time, Era(reading, parts, test, policy, definitions)
+            given = {role: test.given_by(held[role]) for role in roles} if test else {}
+            yield time, Era(reading, given, test, policy, definitions)
 
     def _record(self, subject: Subject, detail: Detail) -> Record:
         past, name, kinds = self._past, str(subject), self._kinds[detail]
 
         def matters(line: _Line) -> bool:
             if isinstance(line, Grant):
-                return line.kind in kinds or key_of(line.kind, line.pattern) in self._keys
+                return line.kind in kinds or self._decides(line)
             # Most of a directory's groups are named by no rule.
             return not isinstance(line, InGroup) or self._is_named(GROUP_PREFIX + line.group)
 
@@ -191,6 +187,9 @@ class AsItWas:
         record.times.update(*(group.times for group in record.groups.values()))
         return record
 
+    def _decides(self, grant: Grant) -> bool:
+        return any(test.bears_on(grant.kind, grant.pattern) for test in self.tests)
+
     def _is_named(self, group: str) -> bool:
         if (rules := self._past.rules.get(group)) is not None:
             return bool(rules) or any(edit.adds for edit in self._rule_edits.get(group, ()))
@@ -214,7 +213,7 @@ class AsItWas:
         return record.made[1]
 
     def _is_valid(self, rule: Rule, era: Era) -> bool:
-        if isinstance(rule, Membership) and rule.role not in era.role_parts:
+        if isinstance(rule, Membership) and rule.role not in era.roles:
             return False
         return subject_problem(rule, era.policy.catalog, self._speller) is None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rolegate.analysis.subjects import entries_of
+from rolegate.analysis.subjects import entries_of, protections_of
 from rolegate.common import durations
 from rolegate.formats.catalog_file import catalog_if_valid
 from rolegate.model import events
@@ -27,6 +27,7 @@ def _describe(text: str) -> Iterator[CatalogEvent]:
         yield events.RenamedPermission(old, new)
     for kind, object_type in catalog.objects.items():
         yield events.ObjectKind(kind, object_type.name)
+    yield from (events.ProtectedPattern(*protected) for protected in protections_of(catalog))
     if catalog.admin.owner_role:
         yield events.OwnerRole(catalog.admin.owner_role)
     for task, permission in catalog.admin.permissions.items():
@@ -42,5 +43,9 @@ def _describe(text: str) -> Iterator[CatalogEvent]:
             objects=tuple(sorted((b.selector, b.kind, b.access, b.depth) for b in entry.objects)),
             confirm=entry.confirm,
         )
+        yield from (events.Limit(section, name, str(rate)) for rate in entry.rates)
+        if rule := entry.approval:
+            over = sorted((one.selector, one.most) for one in rule.over)
+            yield events.ApprovalNeeded(section, name, tuple(sorted(rule.by)), tuple(over))
         if entry.disabled:
             yield events.Disabled(section, name, entry.disabled)

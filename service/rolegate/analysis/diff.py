@@ -15,7 +15,15 @@ from typing import Literal, NamedTuple
 
 from rolegate.analysis import access_diff
 from rolegate.analysis.access_diff import GrantChanges, GrantComparison, ToolChange
-from rolegate.analysis.subjects import Subject, ends_of, entries_of, roles_of, subjects_in
+from rolegate.analysis.strictness import is_looser
+from rolegate.analysis.subjects import (
+    Subject,
+    ends_of,
+    entries_of,
+    protections_of,
+    roles_of,
+    subjects_in,
+)
 from rolegate.common import durations
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.decide import entry_refusal
@@ -50,13 +58,13 @@ class Effect(NamedTuple):
     @property
     def gains(self) -> bool:
         if isinstance(self.change, ToolChange):
-            return bool(self.change.gained or self.change.joined)
+            return bool(self.change.gained or self.change.joined or self.change.loosened)
         return any(change.gain for change in self.change)
 
     @property
     def loses(self) -> bool:
         if isinstance(self.change, ToolChange):
-            return bool(self.change.lost or self.change.left)
+            return bool(self.change.lost or self.change.left or self.change.tightened)
         return not all(change.gain for change in self.change)
 
 
@@ -72,6 +80,12 @@ class KindChange(NamedTuple):
     kind: str
     before: str | None  # the name of its type
     after: str | None
+
+
+class ProtectionChange(NamedTuple):
+    kind: str
+    added: list[str]
+    removed: list[str]
 
 
 class KeyChange(NamedTuple):
@@ -106,6 +120,7 @@ class Diff:
     admin: list[KeyChange] = field(default_factory=list)
     renamed: list[KeyChange] = field(default_factory=list)
     keys: list[KeyChange] = field(default_factory=list)
+    protections: list[ProtectionChange] = field(default_factory=list)
 
     @property
     def different(self) -> bool:
@@ -128,12 +143,14 @@ def compare(old: Policy | None, new: Policy) -> Diff:
         None if was.groups == now.groups else now.groups,
         sorted(now.read_only - read_only),
         sorted(read_only - now.read_only),
-        access_diff.tool_change(was, now, None, None),
+        access_diff.whole_change(was, now, None, None),
         admin=_key_changes(_admin_table(was, renames), _admin_table(now, {})),
         renamed=_key_changes(was.renamed, now.renamed),
         keys=_key_changes(_keys_table(was), _keys_table(now)),
+        protections=list(_protection_changes(was, now)),
     )
-    comparison = _Comparison(old, new, not diff.catalog and old.shared.same_as(new.shared))
+    same_catalog = not diff.catalog and was.permissions.keys() == now.permissions.keys()
+    comparison = _Comparison(old, new, same_catalog and old.shared.same_as(new.shared))
     for workspace in sorted(old.workspaces.keys() | new.workspaces.keys()):
         comparison.add((old.workspace(workspace), new.workspace(workspace)))
     diff.ends = comparison.ends
@@ -155,18 +172,24 @@ class _Comparison:
         self._at = new.at or old.at or datetime.now(UTC)
         self._same_everywhere = same_everywhere
         # These depend on the two sets of roles alone, which most members share.
-        self._tools = cache(partial(access_diff.tool_change, self._old, self._new))
+        self._tools = cache(partial(access_diff.whole_change, self._old, self._new))
         self._partial = cache(partial(access_diff.partial_change, self._old, self._new))
         self._by_section = cache(_by_section)  # and a group's people share its changes
+        self._grants = GrantComparison(self._old, self._new)
+        # Protections count too: they change what a grant opens, though no line has changed.
+        self._same_kinds = self._old.reads_rules_as(self._new) and (
+            self._old.objects == self._new.objects
+        )
 
     def add(self, sides: _Sides) -> None:
         old, new = sides
         same_roles = self._same_everywhere and old.definitions.same_as(new.definitions)
-        read_alike = self._old.reads_rules_as(self._new)
-        grants, edited_groups = GrantComparison((self._old, self._new), sides), set()
+        layers = (one for side in sides for one in (side.definitions, side.definitions.shared))
+        roles_grant = not same_roles and any(layer and layer.objects for layer in layers)
+        edited_groups = set()
         for subject in subjects_in(*sides):  # the groups come first
             name = [str(subject)]
-            edited = not read_alike or set(old.rules_of(name)) != set(new.rules_of(name))
+            edited = not self._same_kinds or set(old.rules_of(name)) != set(new.rules_of(name))
             if edited and subject.is_group:
                 edited_groups.add(subject.name)
             if not edited and same_roles and not edited_groups:
@@ -176,15 +199,9 @@ class _Comparison:
                 self.ends += _end_changes(new.name, subject, was, now)
             edited = edited or not edited_groups.isdisjoint(now.groups)
             if edited or not same_roles:
-                self._follow(sides, subject, ends_of(was, now), grants if edited else None)
+                self._follow(sides, subject, ends_of(was, now), edited or roles_grant)
 
-    def _follow(
-        self,
-        sides: _Sides,
-        subject: Subject,
-        ends: list[datetime],
-        grants: GrantComparison | None,
-    ) -> None:
+    def _follow(self, sides: _Sides, subject: Subject, ends: list[datetime], grants: bool) -> None:
         """Records the subject's effects over time. One that spans several periods counts once."""
         has_groups = any(side.groups.by_name for side in sides)
         periods: list[tuple[datetime | None, datetime | None, Affected, list[Effect]]] = []
@@ -193,7 +210,7 @@ class _Comparison:
             who = Affected(sides[0].name, subject, was.roles, now.roles)
             effects = [
                 *self._tool_effects(was, now, has_groups),
-                *(self._grant_effects(grants, subject, was, now, has_groups) if grants else ()),
+                *(self._grant_effects(sides, subject, was, now, has_groups) if grants else ()),
             ]
             periods.append((start, until, who, effects))
         for effect in dict.fromkeys(e for *_, effects in periods for e in effects):
@@ -214,13 +231,14 @@ class _Comparison:
             yield Effect("tools", change, conditional=True)
 
     def _grant_effects(
-        self, grants: GrantComparison, subject: Subject, was: Member, now: Member, has_groups: bool
+        self, sides: _Sides, subject: Subject, was: Member, now: Member, has_groups: bool
     ) -> Iterator[Effect]:
-        for changes in grants.changes(subject, [m if m.roles else None for m in (was, now)]):
+        changes_for = partial(self._grants.changes, subject, sides)
+        for changes in changes_for([m if m.roles else None for m in (was, now)]):
             yield from self._by_section(changes)
         if has_groups and not (was.roles and now.roles):
             # Their grants count once an asserted group gives them a role.
-            for changes in grants.changes(subject, (was, now)):
+            for changes in changes_for((was, now)):
                 yield from self._by_section(changes, not now.roles, not was.roles, conditional=True)
 
 
@@ -252,6 +270,13 @@ def _types(catalog: Catalog) -> dict[str, str]:
     return {kind: type_.name for kind, type_ in catalog.objects.items()}
 
 
+def _protection_changes(old: Catalog, new: Catalog) -> Iterator[ProtectionChange]:
+    sides = [set(protections_of(catalog)) for catalog in (old, new)]
+    for kind in sorted({kind for kind, _ in sides[0] ^ sides[1]}):
+        was, now = ({pattern for of, pattern in side if of == kind} for side in sides)
+        yield ProtectionChange(kind, sorted(now - was), sorted(was - now))
+
+
 def _admin_table(catalog: Catalog, renames: Mapping[str, str]) -> dict[str, str]:
     table: dict[str, str] = {t: renames.get(p, p) for t, p in catalog.admin.permissions.items()}
     return table | ({"owner_role": owner} if (owner := catalog.admin.owner_role) else {})
@@ -268,8 +293,12 @@ def _key_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[KeyChan
 
 def _entry_changes(old: Catalog, new: Catalog, renames: Mapping[str, str]) -> Iterator[EntryChange]:
     def needs(e: Entry | None) -> object:
-        requires = e and by_new_names(e.requires, renames)
-        return e and (requires, set(e.addresses), set(e.objects), e.confirm, e.disabled)
+        if e is None:
+            return None
+        requires, rule = by_new_names(e.requires, renames), e.approval
+        approval = rule and (by_new_names(rule.by, renames), set(rule.over))
+        bound = set(e.addresses), set(e.objects)
+        return requires, bound, e.confirm, e.disabled, set(e.rates), approval
 
     for kind in KINDS:
         before, after = old.section(kind), new.section(kind)
@@ -301,13 +330,17 @@ def compare_credentials(
     credentials: Iterable[Credential],
     rewritten: Mapping[str, str],
 ) -> CredentialDiff:
-    """Finds the keys and apps that gain or lose a tool, an admin task, an address or an object.
+    """Finds the keys and apps that gain or lose a tool, a permission, an address or an object.
 
     `credentials` has an app once for its approval, and once for each narrower token. `rewritten`
     maps the scopes that the change renames to their new names.
     """
     found, grants = CredentialDiff(), _grant_changes(diff)
-    old_reach, new_reach = (cache(partial(_reach, policy.catalog)) for policy in (old, new))
+    renames = access_diff.plain_renames(old.catalog, new.catalog)
+    old_reach, new_reach = (cache(partial(_reach, p.catalog, renames)) for p in (old, new))
+    kept = [(name, was, now) for name, was, now in diff.catalog if was and now]
+    loosened = {name for name, was, now in kept if is_looser(now, was, renames)}
+    tightened = {name for name, was, now in kept if is_looser(was, now, renames)}
 
     @cache
     def moves_in(changes: GrantChanges, allowlist: frozenset[str] | None) -> set[bool]:
@@ -325,19 +358,26 @@ def compare_credentials(
             theirs = grants.get((workspace, credential.user), ())
             moves = {gain for some in theirs for gain in moves_in(some, credential.addresses)}
             named = Named(credential.kind, credential.user, credential.id)
-            if not after <= before or True in moves:
+            if not after <= before - loosened or True in moves:
                 found.gaining.add(named)
-            if not before <= after or False in moves:
+            if not before <= after - tightened or False in moves:
                 found.losing.add(named)
             if roles[1] is None:
                 found.held.add(named)
     return found
 
 
-def _reach(catalog: Catalog, held: RoleSet | None, scopes: frozenset[str] | None) -> set[object]:
-    """Returns the names of the entries and admin tasks that these roles and scopes allow."""
-    tasks = ((task, Entry(task, (needs,))) for task, needs in catalog.admin.permissions.items())
-    caller, entries = Caller("", scopes), (*entries_of(catalog), *tasks)
+def _reach(
+    catalog: Catalog,
+    renames: Mapping[str, str],
+    held: RoleSet | None,
+    scopes: frozenset[str] | None,
+) -> set[object]:
+    """Returns the entries, admin tasks and permissions that these roles and scopes allow."""
+    permissions = ((EntryName("permission", renames.get(p, p)), p) for p in catalog.permissions)
+    needs = *catalog.admin.permissions.items(), *permissions
+    entries = *entries_of(catalog), *((name, Entry(p, (p,))) for name, p in needs)
+    caller = Caller("", scopes)
     return {name for name, entry in entries if not entry_refusal(catalog, caller, held, entry)}
 
 

@@ -82,7 +82,8 @@ def _wrong_list(policy: Policy, expected: Expectation) -> Iterator[Failure]:
 def _wrong_calls(policy: Policy, expected: Expectation) -> Iterator[Failure]:
     for wanted in expected.calls:
         call = wanted.request
-        given = ", ".join(f"{name} = {value}" for name, value in call.arguments.items())
+        pairs = *call.arguments.items(), *(one[:2] for one in call.resolved)
+        given = ", ".join(f"{k} = {str(v).lower() if type(v) is bool else v}" for k, v in pairs)
         name = EntryName(call.kind, call.name)
         what = printable(f"{name} ({given})" if given else str(name), 200)
         should = ALLOWED if wanted.result == ALLOWED else f"refused ({wanted.result})"

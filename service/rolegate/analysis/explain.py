@@ -2,14 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from rolegate.analysis.subjects import SOURCE_NAMES
+from rolegate.analysis.conditions import approval_words, limit_words
+from rolegate.analysis.subjects import SOURCE_NAMES, is_personal
+from rolegate.analysis.who_can import approvers
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import flaw_in
+from rolegate.decision.refusals import MOST_NAMED, flaw_in
 from rolegate.decision.workspace import Workspace
 from rolegate.model import expiry, limits
+from rolegate.model.addresses import READ
+from rolegate.model.approval_rule import ApprovalRule
 from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Entry
 from rolegate.model.decision import About, Decision, Step, UseStep
@@ -17,11 +22,12 @@ from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import EVERYONE, EVERYWHERE, SUSPENDER_NAMES, DirectoryLink, Suspender
 from rolegate.model.request import Request
-from rolegate.model.rules import Grant, GroupMembership, Holding, Membership, Rule
+from rolegate.model.rules import GroupMembership, Holding, Membership, Rule
 from rolegate.model.spelling import Speller, with_hint
 from rolegate.model.wording import some_of
 
 _MOST_COMPARED = 500
+_MOST_APPROVERS = 5
 _LIFTERS: dict[Suspender, str] = {
     "operator": "only the operator",
     "admin": "an admin or the operator",
@@ -30,7 +36,7 @@ _LIFTERS: dict[Suspender, str] = {
 
 
 class Finding(NamedTuple):
-    about: About
+    about: About | Literal["limit"]
     passed: bool
     words: str
     rules: tuple[Rule, ...]  # stored ones only; `words` tell what the directory adds
@@ -64,12 +70,56 @@ def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
                 words = f"{step.permission} is {negation}in the scopes"
             case "address" | "object":
                 assert isinstance(step, UseStep)
+                step = _with_near_grants(policy, request, step)
                 words = _use(request.caller.user, step, is_member)
             case "confirmation":
                 words = f"the person has {negation}confirmed this call"
+            case "approval":
+                assert entry and entry.approval
+                words = _approval(policy, request, entry.approval)
         absent = isinstance(step, UseStep) and step.obstacle == "absent"
         stored = tuple(r for r in step.rules + step.expired if not isinstance(r, DirectoryLink))
         yield Finding(step.about, step.passed, words, stored, absent)
+    if entry and any(step.about == "catalog" for step in trace):
+        yield from _conditions(request, entry, any(step.about == "approval" for step in trace))
+
+
+def _conditions(request: Request, entry: Entry, needs_approval: bool) -> Iterator[Finding]:
+    """Yields what bears on the call, though `decide` made no test of it."""
+    for selector in request.empty:
+        words = f"the argument {quoted(selector)} is empty, and so counts as absent"
+        yield Finding("object", True, words, ())
+    if entry.approval and not needs_approval:
+        within = (f"{quoted(one.selector)} is at most {one.most}" for one in entry.approval.over)
+        yield Finding("approval", True, f"it needs no approval, since {' and '.join(within)}", ())
+    if entry.rates:
+        words = (
+            f"the limit is {limit_words(entry.rates)} for each person; no calls are counted here"
+        )
+        yield Finding("limit", True, words, ())
+
+
+def _approval(policy: Policy, request: Request, rule: ApprovalRule) -> str:
+    if request.approved:
+        return "a second person has approved this call"
+    user, workspace = request.caller.user, request.workspace
+    found = [*map(str, islice(approvers(policy, workspace, rule, user), _MOST_APPROVERS + 1))]
+    names = ", ".join(found[:_MOST_APPROVERS]) + " or others" * (len(found) > _MOST_APPROVERS)
+    who = f"{names} could give it" if found else f"nobody else in {workspace} could give it"
+    return f"it needs {approval_words(rule)}; {who}"
+
+
+def _with_near_grants(policy: Policy, request: Request, step: UseStep) -> UseStep:
+    """Cites a few of the ranges, or of the grants with {user}, that a refused value misses."""
+    use = step.use
+    member = policy.member_for(request.caller, request.workspace)
+    if step.obstacle != "not granted" or step.rules or member is None:
+        return step
+    is_number = use.type.family == "number"
+    lines = (line for line in member.grants() if line.kind == use.kind)
+    near = (line for line in lines if is_number or is_personal(use.type, line.pattern))
+    is_indexed = use.kind != ADDRESS and member.extent(use.kind, use.type, READ, 1)
+    return replace(step, rules=tuple(islice(near, MOST_NAMED))) if is_indexed else step
 
 
 def _suspensions(policy: Policy, request: Request) -> Iterator[str]:
@@ -88,6 +138,8 @@ def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
     if entry is None:
         hint = Speller().did_you_mean(request.name, policy.catalog.section(request.kind))
         return with_hint(f"the catalog has no {request.kind} {quoted(request.name)}", hint)
+    if request.kind == "permission":
+        return f"the catalog has the permission {entry.name}"
     if entry.disabled:
         return f"{entry.name} is disabled for everyone: {entry.disabled}"
     needs = f"requires {' and '.join(entry.requires)}" if entry.requires else "is public"
@@ -181,7 +233,7 @@ def _use(user: str, step: UseStep, is_member: bool) -> str:
     use, argument = step.use, quoted(str(step.use.argument))
     is_address = use.kind == ADDRESS
     what = use.value if is_address else f"the {use.kind} {use.value}"
-    holders = [line.user for line in step.rules if isinstance(line, Grant)]
+    holders = [line.cells()[1] for line in step.rules]
     through = f" (through {holders[0]})" if holders and user not in holders else ""
     match step.obstacle:
         case None:
@@ -200,6 +252,12 @@ def _use(user: str, step: UseStep, is_member: bool) -> str:
             return f"{user} may only read {what}{through}"
         case "not granted below":
             return f"{user} may {use.access} {what}{through}, but the call reaches all below it too"
+        case "protected":
+            protections, pattern = use.type.protections, use.protection
+            if pattern != use.value:
+                is_inside = protections and pattern in protections.over(str(use.value))
+                what = f"{what} {'is in' if is_inside else 'could reach'} {pattern}, which"
+            return f"{what} is protected, and no line inside that lets {user} {use.access} it"
         case "own files":
             return f"{what} could reach rolegate's own files, which no line can grant"
         case "not granted":

@@ -11,7 +11,8 @@ from functools import cache, partial
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from rolegate.analysis.access_diff import GrantChange, GrantComparison
+from rolegate.analysis.access_diff import GrantComparison
+from rolegate.analysis.pattern_diff import GrantChange
 from rolegate.analysis.subjects import Subject, listed, loses_last_owner
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import FOREVER, permissions_of
@@ -48,9 +49,12 @@ class Held(NamedTuple):
     name: str = ""
 
 
+_Given = Held | GrantChange  # a change of objects is written as a gain, even where it is lost
+
+
 class Effect(NamedTuple):
-    gained: tuple[Held, ...]
-    lost: tuple[Held, ...]
+    gained: tuple[_Given, ...]
+    lost: tuple[_Given, ...]
     start: datetime | None
     until: datetime | None
 
@@ -63,6 +67,7 @@ class Impact:
     ) -> None:
         self._catalog, self._at = policy.catalog, policy.at or datetime.now(UTC)
         self._directory = policy.directory
+        self._grants = GrantComparison(policy.catalog, policy.catalog)
         self._before = before = policy.workspace(workspace)
         self._lines = [line for line in (*added, *removed) if not isinstance(line, Definition)]
         edited = {line.user for line in self._lines}
@@ -107,11 +112,11 @@ class Impact:
         members = [subject.member(workspace, self._at) for workspace in workspaces]
         # A group's grants count for its people even if their roles come from elsewhere.
         counting = [member if member.roles or group else None for member in members]
-        parts = GrantComparison((self._catalog,) * 2, workspaces).changes(subject, counting)
+        parts = self._grants.changes(subject, workspaces, counting)
         return [change for part in parts for change in part]
 
     def cohorts(self, apart_from: str = "") -> Iterator[Cohort]:
-        """Yields the cohorts whose roles, or whose roles' permissions, may change."""
+        """Yields the cohorts whose roles, or what their roles give, may change."""
         before, after = self._before, self._after
         touched, edited = self._touched(), self._edited_roles()
         if edited:
@@ -135,15 +140,17 @@ class Impact:
         return touched
 
     def _edited_roles(self) -> set[str]:
-        """Returns the roles whose permissions change, perhaps by a role that they include."""
+        """Returns the roles whose permissions or objects change, perhaps by an included role."""
         sides = self._before.definitions, self._after.definitions
         if sides[0].same_as(sides[1]):
             return set()
-        return {
-            role
-            for role in cancellable(self._before.roles() | self._after.roles())
-            if len({permissions_of(self._catalog, side.role_set((role,))) for side in sides}) > 1
-        }
+
+        def is_edited(role: str) -> bool:
+            was, now = (side.role_set((role,)) for side in sides)
+            same = permissions_of(self._catalog, was) == permissions_of(self._catalog, now)
+            return not same or bool(self._grants.between_roles(was, now))
+
+        return set(filter(is_edited, cancellable(self._before.roles() | self._after.roles())))
 
     def _untouched(self, touched: Collection[str], edited: Set[str]) -> Iterator[Cohort]:
         workspace = self._before
@@ -162,9 +169,10 @@ class Impact:
             for at in (self._at, *ends)
         )
 
-    def _only_in(self, roles: RoleSet | None, others: RoleSet | None) -> list[Held]:
+    def _only_in(self, roles: RoleSet | None, others: RoleSet | None) -> list[_Given]:
         theirs = set(self._given_by(others))
-        return [one for one in self._given_by(roles) if one not in theirs]
+        objects = (change for change in self._grants.between_roles(others, roles) if change.gain)
+        return [*(one for one in self._given_by(roles) if one not in theirs), *objects]
 
     def _given_by(self, roles: RoleSet | None) -> list[Held]:
         held = [Held(*entry) for entry in sorted(listed(self._catalog, roles))]
@@ -178,19 +186,19 @@ class Impact:
 
 
 def _effects(
-    periods: Sequence[Period], only_in: Callable[[RoleSet | None, RoleSet | None], list[Held]]
-) -> list[tuple[tuple[Held, ...], tuple[Held, ...], int, int]]:
+    periods: Sequence[Period], only_in: Callable[[RoleSet | None, RoleSet | None], list[_Given]]
+) -> list[tuple[tuple[_Given, ...], tuple[_Given, ...], int, int]]:
     """Returns what is gained and lost together, with the number of its first period and of the one
     after its last. Rules only ever end, so each gain is one span, and each loss lasts.
     """
-    spans: dict[tuple[Held, bool], tuple[int, int]] = {}
+    spans: dict[tuple[_Given, bool], tuple[int, int]] = {}
     for number, (before, after) in enumerate(periods):
         for one in only_in(after, before):
             spans[one, True] = spans.get((one, True), (number,))[0], number + 1
         for one in only_in(before, after):
             spans.setdefault((one, False), (number, len(periods)))
 
-    def during(span: tuple[int, int], gains: bool) -> tuple[Held, ...]:
+    def during(span: tuple[int, int], gains: bool) -> tuple[_Given, ...]:
         return tuple(one for (one, side), when in spans.items() if (side, when) == (gains, span))
 
     return [(during(s, True), during(s, False), *s) for s in dict.fromkeys(spans.values())]

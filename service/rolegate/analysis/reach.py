@@ -1,20 +1,31 @@
 """Works out what one person has in a workspace, and which role or group gives them each part."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from heapq import merge
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from rolegate.analysis.subjects import Source, entries_of, opens, roles_of, source_of
-from rolegate.decision.holders import key_of
+from rolegate.analysis.subjects import (
+    Source,
+    entries_of,
+    for_person,
+    grants_in,
+    highest,
+    opens,
+    roles_of,
+    source_of,
+)
+from rolegate.decision.holders import Holder, key_of
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.rights import FOREVER
+from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.cancellation import cancellable
-from rolegate.model.catalog import Entry, EntryName
+from rolegate.model.catalog import Catalog, Entry, EntryName
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.rules import GroupMembership, Membership
 
@@ -36,7 +47,8 @@ class Place(NamedTuple):
 class HeldGrant(NamedTuple):
     kind: str
     pattern: str
-    group: str  # empty for a grant of their own
+    group: str  # this and `role` are empty for a grant of their own
+    role: str
     access: Access
 
 
@@ -48,6 +60,7 @@ class Reach(NamedTuple):
     permissions: dict[str, list[HeldRole]]
     entries: list[tuple[EntryName, Entry, list[HeldRole]]]
     holders: list[str]  # whose grants they have: their own id, and "group:NAME"s
+    role_set: RoleSet | None = None
 
 
 def reach_of(policy: PolicyView, workspace: str, user: str, asserted: Collection[str]) -> Reach:
@@ -86,11 +99,12 @@ def reach_of(policy: PolicyView, workspace: str, user: str, asserted: Collection
             if opens(catalog, roles_of(member), entry)
         ],
         [user, *(GROUP_PREFIX + group for group in member.groups)],
+        roles_of(member),
     )
 
 
 def grants_of(
-    index: Workspace, user: str, holders: Iterable[str], search: str, after: Sequence[str]
+    catalog: Catalog, index: Workspace, user: str, reach: Reach, search: str, after: Sequence[str]
 ) -> Iterator[HeldGrant]:
     """Yields in order the grants whose pattern contains `search`, and which sort after `after`."""
 
@@ -103,9 +117,21 @@ def grants_of(
             keys = chain([start], keys)
         for _, kind, pattern in keys:
             access = WRITE if WRITE in granted[key_of(kind, pattern)].accesses else READ
-            yield HeldGrant(kind, pattern, group, access)
+            yield HeldGrant(kind, pattern, group, "", access)
 
-    return (one for one in merge(*map(own, holders)) if one[:3] > tuple(after))
+    # A role may have lines for "*" as well as for this workspace.
+    by_role = defaultdict[str, list[Holder]](list)
+    for role, _, holder in reach.role_set.holders if reach.role_set else ():
+        by_role[role].append(holder)
+
+    def of_role(role: str) -> Iterator[HeldGrant]:
+        grants = chain.from_iterable(map(grants_in, by_role[role]))
+        for kind, pattern, access in highest(g for g in grants if search in g.object.casefold()):
+            yield HeldGrant(kind, pattern, "", role, access)
+
+    every = merge(*map(own, reach.holders), *map(of_role, by_role))
+    later = (one for one in every if one[:4] > tuple(after))
+    return (one for one in later if for_person(catalog.type_of(one.kind), one.pattern, user))
 
 
 def group_of(subject: str, user: str) -> str:

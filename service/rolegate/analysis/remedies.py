@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cache
 from itertools import count
 from typing import NamedTuple
 
 from rolegate.analysis.access_diff import partial_change, tool_change
 from rolegate.analysis.impact import Impact
-from rolegate.analysis.subjects import Subject, listed, roles_of
+from rolegate.analysis.subjects import Subject, listed, opens, role_grants, roles_of
 from rolegate.analysis.who_can import entries_by_role
 from rolegate.decision.compiler import compile_policy, with_edit
 from rolegate.decision.decide import decide
-from rolegate.decision.holders import key_of
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.validation import subject_problem
@@ -23,12 +23,13 @@ from rolegate.model.catalog import Catalog, Entry, EntryName
 from rolegate.model.decision import Decision, Refusal, UseStep
 from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY, GROUP_PREFIX
-from rolegate.model.request import Request
+from rolegate.model.request import ObjectAccess, Request, Use
 from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, model_of
 from rolegate.model.spelling import Speller
 
 _EVERYTHING = (ANY, "/**")
-_GRANTABLE = ("read only", "not granted", "not granted below")
+_GRANTABLE = ("read only", "not granted", "not granted below", "protected")
+_ASKS = ("confirmation_required", "approval_required")
 
 
 class Remedy(NamedTuple):
@@ -39,6 +40,7 @@ class Remedy(NamedTuple):
     # The refusal that would remain because no line can lift it, such as for a missing scope.
     remaining: Refusal | None
     wide_patterns: list[str]  # wildcards, used where no line can name the exact value
+    role_grants: int = 0  # how many grants of objects would come with a role that they give
 
     @property
     def sufficient(self) -> bool:
@@ -48,7 +50,7 @@ class Remedy(NamedTuple):
 def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     """Returns alternative fixes for a traced refusal, starting with the one that gives least."""
     request, entry, refusal = decision.request, decision.entry, decision.refusal
-    if entry is None or refusal is None or refusal.code == "confirmation_required":
+    if entry is None or refusal is None or refusal.code in _ASKS:
         return []
     if policy.suspension(request.workspace, request.caller.user):
         return []
@@ -59,37 +61,47 @@ def remedies(policy: Policy, decision: Decision) -> list[Remedy]:
     policy = _callers_part(whole, request, decision)
     found = []
     for roles in _role_lines(policy, request, entry):
-        with_roles = decide(with_edit(policy, set(roles)), request, traced=True)
-        rules = (*roles, *_grant_lines(policy.catalog, with_roles))
+        with_roles = with_edit(policy, set(roles))
+        uses = _refused_uses(decide(with_roles, request, traced=True))
+        grants = _grant_lines(with_roles, request, uses)
+        rules = (*roles, *grants)
         trial = with_edit(policy, set(rules))
-        if not rules or wanted not in (after := _listed(trial, request)):
+        was, now = (_roles(one, request) for one in (policy, trial))
+        if not rules or not opens(policy.catalog, now, entry):
             continue
         gained, people, groups = _for_others(whole, request, rules)
-        gained |= after - _listed(policy, request)
-        remaining = decide(trial, request).refusal
-        wide = _wide_patterns(rules, with_roles)
-        found.append(Remedy(rules, len(gained - {wanted}), people, groups, remaining, wide))
-    return sorted(found, key=lambda way: (way.groups, way.other_people, way.other_entries))
+        gained |= listed(policy.catalog, now) - listed(policy.catalog, was)
+        remaining, wide = decide(trial, request).refusal, _wide_patterns(grants, uses)
+        more = len(_new_grants(was, now))
+        found.append(Remedy(rules, len(gained - {wanted}), people, groups, remaining, wide, more))
+    found.sort(key=lambda way: (way.groups, way.other_people, way.other_entries, way.role_grants))
+    return [*found, *(_from_zero(policy.catalog, found[0]) if found else ())]
+
+
+def _from_zero(catalog: Catalog, way: Remedy) -> Iterator[Remedy]:
+    """Yields the remedy with ranges, since a grant of one number is seldom what is wanted."""
+
+    def widened(rule: Rule) -> Rule:
+        if isinstance(rule, Grant) and catalog.type_of(rule.kind).family == "number":
+            low, high = sorted(("0", rule.pattern), key=Decimal)
+            return replace(rule, pattern=low if low == high else f"{low}..{high}")
+        return rule
+
+    if (rules := tuple(map(widened, way.rules))) != way.rules:
+        yield way._replace(rules=rules)
 
 
 def _callers_part(policy: Policy, request: Request, decision: Decision) -> Policy:
     """Returns a policy of only the rules that bear on the call, which is quick to recompile."""
     user, compiled = request.caller.user, policy.workspace(request.workspace)
-    groups = Subject(user).member(compiled, policy.at, request.caller.groups).groups
+    member = Subject(user).member(compiled, policy.at, request.caller.groups)
     rules: list[Rule] = [*policy.definitions(ANY), *policy.definitions(compiled.name)]
-    uses = (step.use for step in decision.trace if isinstance(step, UseStep))
-    keys = {
-        key_of(use.kind, pattern)
-        for use in uses
-        if use.value is not None
-        for value in (use.value, to_grant(use.value, use.depth))
-        for pattern in use.type.patterns_over(value)
-    }
-    for subject in (user, *(GROUP_PREFIX + name for name in groups)):
-        holder = compiled.holder(subject)
-        near = replace(holder, granted={k: holder.granted[k] for k in holder.granted.keys() & keys})
-        rules += (*near.holdings(subject, compiled.name), *near.grants(subject, compiled.name))
-    part = compile_policy(policy.catalog, rules, policy.enforcers)
+    for subject in (user, *(GROUP_PREFIX + name for name in member.groups)):
+        rules += compiled.holder(subject).holdings(subject, compiled.name)
+    for use in (step.use for step in decision.trace if isinstance(step, UseStep)):
+        for value in () if use.value is None else (use.value, *_needed(use)):
+            rules += member.grants_over(use.kind, use.type, value)
+    part = compile_policy(policy.catalog, dict.fromkeys(rules), policy.enforcers)
     return replace(part, at=policy.at, protected=policy.protected)
 
 
@@ -114,10 +126,13 @@ def _for_others(
     return gained, people, groups
 
 
-def _listed(policy: Policy, request: Request) -> frozenset[EntryName]:
+def _roles(policy: Policy, request: Request) -> RoleSet | None:
     caller, compiled = request.caller, policy.workspace(request.workspace)
-    member = Subject(caller.user).member(compiled, policy.at, caller.groups)
-    return listed(policy.catalog, roles_of(member))
+    return roles_of(Subject(caller.user).member(compiled, policy.at, caller.groups))
+
+
+def _new_grants(was: RoleSet | None, now: RoleSet | None) -> set[ObjectAccess]:
+    return set(role_grants(now) if now else ()).difference(role_grants(was) if was else ())
 
 
 def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list[Rule]]:
@@ -129,9 +144,13 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
         yield []
         return
     opened = entries_by_role(policy, workspace)
-    able = [role for role in opened if EntryName(request.kind, entry.name) in opened[role]]
+    definitions = policy.workspace(workspace).definitions
+    held = {role: definitions.role_set((role,)) for role in opened}
+    able = [role for role in opened if opens(policy.catalog, held[role], entry)]
     if able:
-        least = min(able, key=lambda role: (len(opened[role]), _breadth(policy, workspace, role)))
+        least = min(
+            able, key=lambda role: (len(opened[role]), _breadth(policy.catalog, held[role]))
+        )
         yield [Membership(user, least, workspace)]
     if member is not None:
         role = member.roles[0]
@@ -145,36 +164,53 @@ def _role_lines(policy: Policy, request: Request, entry: Entry) -> Iterator[list
         yield [*definition, Membership(user, role, workspace)]
 
 
-def _breadth(policy: Policy, workspace: str, role: str) -> tuple[bool, int]:
+def _breadth(catalog: Catalog, held: RoleSet) -> tuple[bool, int, int]:
     """Returns a sort key for how much a role gives beyond its present tools.
 
     "*" includes every future permission, and any permission may allow an admin task.
     """
-    held = policy.workspace(workspace).definitions.role_set((role,))
-    return bool(held.way_to(ANY)), sum(map(held.has, policy.catalog.permissions))
+    return bool(held.way_to(ANY)), sum(map(held.has, catalog.permissions)), len(role_grants(held))
 
 
-def _grant_lines(catalog: Catalog, decision: Decision) -> list[Rule]:
-    """Returns the narrowest grant that a file can hold for each refused value, but never "*"."""
-    user, workspace = decision.request.caller.user, decision.request.workspace
-    lines: dict[tuple[str, str], Rule] = {}
-    for step in decision.trace:
-        if isinstance(step, UseStep) and step.obstacle in _GRANTABLE:
-            use = step.use
-            over = use.type.patterns_over(to_grant(str(use.value), use.depth))
-            patterns = (pattern for pattern in over if pattern not in _EVERYTHING)
-            grants = (Grant(user, workspace, use.kind, p, use.access) for p in patterns)
-            grant = next((grant for grant in grants if _reads_back(catalog, grant)), None)
-            if grant and ((use.kind, grant.pattern) not in lines or use.access == WRITE):
+def _refused_uses(decision: Decision) -> list[Use]:
+    steps = (step for step in decision.trace if isinstance(step, UseStep))
+    return [step.use for step in steps if step.obstacle in _GRANTABLE]
+
+
+def _needed(use: Use) -> list[str]:
+    """Returns what grants must open: the value, and each protected pattern that it reaches.
+
+    It is empty if no grant can help, since the value spells such a pattern in another way.
+    """
+    value, protections = str(use.value), use.type.protections
+    below = [*protections.within(value, shallow=use.depth == "shallow")] if protections else []
+    if not all(is_spelled_alike for _, is_spelled_alike in below):
+        return []
+    return [to_grant(value, use.depth), *(pattern for pattern, _ in below)]
+
+
+def _grant_lines(policy: Policy, request: Request, uses: Sequence[Use]) -> list[Grant]:
+    """Returns the narrowest grants that a file can hold for each refused value, but never "*"."""
+    user, workspace = request.caller.user, request.workspace
+    member = policy.member_for(request.caller, workspace)
+    lines: dict[tuple[str, str], Grant] = {}
+    for use in uses:
+        found: list[Grant | None] = []
+        for wanted in _needed(use):
+            if not (member and member.may_use(use.kind, use.type, wanted, use.access)):
+                over = use.type.literal_patterns_opening(wanted)
+                patterns = (pattern for pattern in over if pattern not in _EVERYTHING)
+                grants = (Grant(user, workspace, use.kind, p, use.access) for p in patterns)
+                found.append(next((g for g in grants if _reads_back(policy.catalog, g)), None))
+        for grant in filter(None, found if all(found) else ()):
+            if (use.kind, grant.pattern) not in lines or use.access == WRITE:
                 lines[use.kind, grant.pattern] = grant
     return list(lines.values())
 
 
-def _wide_patterns(rules: Sequence[Rule], decision: Decision) -> list[str]:
-    uses = (step.use for step in decision.trace if isinstance(step, UseStep))
-    needed = {to_grant(str(use.value), use.depth) for use in uses if use.depth == "deep"}
-    patterns = (rule.pattern for rule in rules if isinstance(rule, Grant))
-    return [pattern for pattern in patterns if ANY in pattern and pattern not in needed]
+def _wide_patterns(grants: Sequence[Grant], uses: Sequence[Use]) -> list[str]:
+    needed = {pattern for use in uses for pattern in _needed(use) if pattern != use.value}
+    return [one.pattern for one in grants if ANY in one.pattern and one.pattern not in needed]
 
 
 def _reads_back(catalog: Catalog, grant: Grant) -> bool:

@@ -1,10 +1,14 @@
 """Decides logged calls again under a draft policy, and groups those with the same outcome."""
 
-from collections import Counter, OrderedDict
+from bisect import bisect_right, insort
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from typing import Literal, NamedTuple, get_args
 
+from rolegate.analysis.conditions import limit_words
+from rolegate.analysis.strictness import allows_more
 from rolegate.common.uri_templates import variables_of
 from rolegate.decision.decide import decide
 from rolegate.decision.policy import Policy
@@ -15,6 +19,7 @@ from rolegate.model.errors import Malformed
 from rolegate.model.logged_call import LoggedCall, Part, Verdict
 from rolegate.model.names import quoted
 from rolegate.model.objects import ADDRESS
+from rolegate.model.rates import Rate
 from rolegate.model.request import ObjectAccess, Request
 
 # How a call's verdict changes, in the order that reports use.
@@ -33,8 +38,9 @@ DIFFERENCES = CHANGES[:4]
 
 _MOST_OPEN = 50_000  # calls kept in memory in case the log has more checks of them
 
-ASKS = "confirmation_required"
-_PASSES = ("allowed", ASKS)
+ASKS, WAITS = "confirmation_required", "approval_required"
+_PASSES = ("allowed", ASKS, WAITS)
+_LIMITED = Verdict("rate_limited")
 # The refusals that `decide` can give before it looks at permissions, at scopes, and at values.
 _BEFORE_PERMISSIONS = ("suspended", "unknown_tool", "tool_disabled")
 _BEFORE_SCOPES = (*_BEFORE_PERMISSIONS, "not_a_member", "missing_permission")
@@ -106,16 +112,16 @@ class _Finding(NamedTuple):
 
     @property
     def change(self) -> Change:
-        """Needing confirmation is not a refusal, but ceasing to need it is newly allowed."""
+        """Needing someone's agreement is no refusal, but ceasing to need it is newly allowed."""
         was, now = self.was, self.answer.verdict
         if now is None:
             return "cannot_tell"
         if now.code == "allowed":
             return "still_allowed" if was.code == "allowed" else "newly_allowed"
-        if now.code == ASKS:
+        if now.code in (ASKS, WAITS):
             if was.code not in _PASSES:
                 return "newly_allowed"
-            return "still_asks" if was.code == ASKS else "newly_asks"
+            return "still_asks" if was.code == now.code else "newly_asks"
         if was.code in _PASSES:
             return "newly_refused"
         return "still_refused" if was == now else "other_reason"
@@ -164,7 +170,7 @@ def _by_call(draft: "Draft", checks: Iterable[LoggedCall]) -> Iterator[tuple[_Ca
 
 
 def _of_whole_call(findings: list[_Finding]) -> _Finding:
-    """Combines a call's checks: the first refusal wins, then a confirmation, then an allow."""
+    """Combines a call's checks: the first refusal wins, then a question, then an allow."""
     was = min((finding.was for finding in findings), key=_leniency)
     answer = min((finding.answer for finding in findings), key=lambda a: _leniency(a.verdict))
     if answer.verdict and answer.verdict.code in _PASSES:
@@ -179,7 +185,7 @@ def _of_whole_call(findings: list[_Finding]) -> _Finding:
 
 
 def _leniency(verdict: Verdict | None) -> int:
-    return {ASKS: 1, "allowed": 2}.get(verdict.code, 0) if verdict else 0
+    return {ASKS: 1, WAITS: 1, "allowed": 2}.get(verdict.code, 0) if verdict else 0
 
 
 class Draft:
@@ -189,6 +195,8 @@ class Draft:
         # The log holds a resource as its template and variables, not as a URI. That is the shape of
         # a tool call, so such entries are decided with the resources posing as tools.
         self._by_template = replace(policy, catalog=replace(catalog, tools=catalog.resources))
+        # When each person's calls of each entry with a limit would have run under the draft.
+        self._ran = defaultdict[tuple[str, str, EntryName], list[datetime]](list)
 
     def answer(self, call: LoggedCall) -> Answer:
         policy, request = self._policy, call.request
@@ -213,8 +221,36 @@ class Draft:
         # If a resource was logged by its whole URI, that URI holds its arguments.
         if doubt := self._doubt(call, entry, code, request.kind == "resource"):
             return Answer(None, doubt)
-        if entry and code in _PASSES and call.verdict.code != code:
-            return answer._replace(values=logged_call.objects_used(policy.catalog, request))
+        if entry and code in _PASSES:
+            answer = self._after_earlier_calls(call, entry, answer)
+            if answer.verdict and answer.verdict.code == code != call.verdict.code:
+                return answer._replace(values=logged_call.objects_used(policy.catalog, request))
+        return answer
+
+    def _after_earlier_calls(self, call: LoggedCall, entry: Entry, answer: Answer) -> Answer:
+        """Adds what `decide` cannot know: an approver's denial, and the count of earlier calls.
+
+        A log may hold only some of the calls. So its own verdict stands, unless the draft has moved
+        the limit in the direction that could overturn it.
+        """
+        request, was = call.request, call.verdict
+        if answer.verdict == Verdict(WAITS) and was.code == "approval_denied":
+            return answer._replace(verdict=was, sentence="an approver denied this very call")
+        if not entry.rates or request.recheck:
+            return answer
+        ran = self._ran[request.caller.user, request.workspace, EntryName(request.kind, entry.name)]
+        would_run = answer.verdict == Verdict("allowed")
+        if was == _LIMITED and not allows_more(entry.rates, call.rates):
+            is_over = True
+        elif was == _LIMITED or (would_run and allows_more(call.rates, entry.rates)):
+            is_over = any(_count(ran, call.time, rate) >= rate.calls for rate in entry.rates)
+        else:
+            is_over = False
+        if is_over:
+            sentence = f"the limit of {limit_words(entry.rates)} is used up"
+            return answer._replace(verdict=_LIMITED, sentence=sentence)
+        if would_run:
+            insort(ran, call.time)
         return answer
 
     def _may_be_cut_short(self, kind: Kind, name: str) -> bool:
@@ -237,6 +273,10 @@ class Draft:
             return _LACKS["scopes"]
         if code in _BEFORE_VALUES:
             return ""
+        if code == WAITS and call.verdict.code == "object_required":
+            return f"the front end may not have sent all the arguments; {_DRY_RUN}"
+        if entry.approval and call.request.approved:  # then no threshold matters
+            entry = replace(entry, approval=None)
         if not has_uri and (wanted := logged_call.key_paths(entry)):
             if call.bound is None:
                 return f"only a dry run logs the arguments that the draft binds; {_DRY_RUN}"
@@ -245,6 +285,10 @@ class Draft:
             if "arguments" in lacks:
                 return _LACKS["arguments"]
         return next((_LACKS[part] for part in ("resolved", "allowlist") if part in lacks), "")
+
+
+def _count(times: list[datetime], end: datetime, rate: Rate) -> int:
+    return bisect_right(times, end) - bisect_right(times, end - timedelta(seconds=rate.seconds))
 
 
 def _answer(policy: Policy, request: Request) -> Answer:

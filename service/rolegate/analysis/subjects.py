@@ -1,11 +1,12 @@
 """Helpers that the analyses share for asking what a person or a group has at some instant."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from typing import Literal, NamedTuple
 
 from rolegate.decision.decide import entry_refusal
 from rolegate.decision.directory import Directory
+from rolegate.decision.holders import Holder, parts_of
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
@@ -15,6 +16,8 @@ from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ObjectType
 from rolegate.model.people import EVERYWHERE, DirectoryLink, GroupSource
+from rolegate.model.personal import USER, expanded
+from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import GroupMembership
 
 NOBODY = ""  # no user can have this name, so no rule is about it
@@ -27,6 +30,16 @@ SOURCE_NAMES: dict[str, str] = {
     "scim": "SCIM",
     "sign_in": "their sign-in",
 }
+
+
+class AnyoneIn(Member):
+    """Whoever is in a group. Their id is unknown, so a grant with {user} opens nothing to them."""
+
+    __slots__ = ()
+
+    def personal_patterns(self, kind: str, type_: ObjectType, access: Access) -> Iterator[str]:
+        indexes = self._indexes(kind, type_, access) if type_.personal else ()
+        return (pattern for index in indexes for pattern in index.patterns)
 
 
 class Subject(NamedTuple):
@@ -43,7 +56,7 @@ class Subject(NamedTuple):
     ) -> Member:
         """Returns what the subject has at `at`, if the groups in `also` are asserted too."""
         if self.is_group:
-            return Member(workspace, NOBODY, (self.name, *also), at)
+            return AnyoneIn(workspace, NOBODY, (self.name, *also), at)
         return Member(workspace, self.name, also, at)
 
 
@@ -102,6 +115,41 @@ def entries_of(catalog: Catalog) -> Iterable[tuple[EntryName, Entry]]:
     for kind in KINDS:
         for name, entry in catalog.section(kind).items():
             yield EntryName(kind, name), entry
+
+
+def is_personal(type_: ObjectType, pattern: str) -> bool:
+    return type_.personal and USER in pattern
+
+
+def for_person(type_: ObjectType, pattern: str, user: str) -> str | None:
+    """Returns a grant's pattern with the person's id in it, or None if it gives them nothing."""
+    if not is_personal(type_, pattern):
+        return pattern
+    own = expanded(pattern, user)
+    return own if own and type_.opens(pattern, own, user) else None
+
+
+def protections_of(catalog: Catalog) -> Iterator[tuple[str, str]]:
+    """Yields each protected pattern after its kind."""
+    for kind, type_ in catalog.objects.items():
+        yield from (
+            (kind, one) for one in (type_.protections.patterns if type_.protections else ())
+        )
+
+
+def role_grants(held: RoleSet) -> list[ObjectAccess]:
+    """Returns what is granted to the roles, and to those that they include."""
+    return highest(one for *_, holder in held.holders for one in grants_in(holder))
+
+
+def highest(grants: Iterable[ObjectAccess]) -> list[ObjectAccess]:
+    """Returns the patterns in order, each with its highest access."""
+    return list({one[:2]: one for one in sorted(grants)}.values())  # "write" comes last
+
+
+def grants_in(holder: Holder) -> Iterator[ObjectAccess]:
+    for key, granted in holder.granted.items():
+        yield ObjectAccess(*parts_of(key), WRITE if WRITE in granted.accesses else READ)
 
 
 def opens(catalog: Catalog, held: RoleSet | None, entry: Entry) -> bool:

@@ -1,23 +1,25 @@
 """Finds the people, groups, keys, apps and roles that may call a tool at present."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from itertools import chain
 from typing import NamedTuple
 
 from rolegate.analysis import subjects
-from rolegate.analysis.access_test import AccessTest, Allowed, Part, Target, needs_of
+from rolegate.analysis.access_test import AccessTest, Allowed, Part, Target, needs_of, one_value
 from rolegate.analysis.candidates import Candidates
 from rolegate.analysis.subjects import FIRST, NOBODY, Issued, Subject
 from rolegate.decision.policy import Policy
+from rolegate.model.approval_rule import ApprovalRule
 from rolegate.model.cancellation import cancellable
-from rolegate.model.catalog import Catalog, Entry, EntryName
+from rolegate.model.catalog import Catalog, Entry, EntryName, Kind
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import EVERYWHERE
+from rolegate.model.rates import Rate
 from rolegate.model.spelling import require_known, with_hint
 
 
@@ -28,15 +30,19 @@ class Question(NamedTuple):
     value: str | None = None
     kind: str = ""
     kind_field: str = "object_kind"
+    section: Kind = "tool"  # or "permission"
 
     def by(self, catalog: Catalog) -> tuple[Entry, Target | None]:
         """Looks up the tool and the target in a catalog. Raises NotFound or Malformed."""
-        tool = catalog.tools[require_known("tool", self.tool, catalog.tools)]
+        entries = catalog.section(self.section)
+        tool = entries[require_known(self.section, self.tool, entries)]
         if self.value is None:
             return tool, None
         kind = self.kind or self._only_kind(tool)
         type_ = catalog.type_of(require_known("kind", kind, [ADDRESS, *catalog.objects]))
-        if (canonical := type_.canonical(self.value)) is None:
+        if (canonical := one_value(type_, self.value)) is None:
+            if type_.split and len(type_.split(self.value)) > 1:
+                raise Malformed(f"{quoted(self.value)} holds several values; ask about one")
             hint = f"{self.kind_field} names another kind" if catalog.objects else ""
             raise Malformed(with_hint(f"{quoted(self.value)} is not {type_.described}", hint))
         return tool, Target(kind, canonical)
@@ -60,12 +66,19 @@ class Answer(NamedTuple):
     disabled: str
     suspended: Collection[str] = ()  # the people who are left out for that reason alone
     workspace_suspended: bool = False
+    rates: Sequence[Rate] = ()
+    approval: ApprovalRule | None = None
+    protected: Sequence[tuple[str, str]] = ()  # of the kinds that the holders list, with no target
 
     @classmethod
-    def about(cls, tool: Entry, target: Target | None, holders: Iterable[Allowed]) -> "Answer":
+    def about(
+        cls, catalog: Catalog, tool: Entry, target: Target | None, holders: Iterable[Allowed]
+    ) -> "Answer":
         kinds = [target.kind] if target else list(needs_of(tool))
         anyone = tool.is_open_to_all and not target
-        return cls(holders, kinds, not tool.requires, anyone, tool.confirm, tool.disabled)
+        answer = cls(holders, kinds, not tool.requires, anyone, tool.confirm, tool.disabled)
+        protected = [] if target else [p for p in subjects.protections_of(catalog) if p[0] in kinds]
+        return answer._replace(rates=tool.rates, approval=tool.approval, protected=protected)
 
     def noting(self, suspended: Iterable[str], workspace_suspended: bool) -> "Answer":
         """Returns the answer with what suspensions have taken out of it."""
@@ -93,6 +106,7 @@ class Search:
 
     def __init__(self, policy: Policy, tool: Entry, workspace: str, target: Target | None) -> None:
         self._directory, self._at = policy.directory, policy.at or datetime.now(UTC)
+        self._catalog = policy.catalog
         self._workspace = compiled = policy.workspace(workspace)
         self._test = test = AccessTest(policy.catalog, policy.protected, tool, target)
         self._candidates = Candidates(test, compiled)
@@ -109,9 +123,14 @@ class Search:
             if self._is_listed(Subject(user)) and not self._is_suspended(user):
                 yield Subject(user)
 
+    def allows(self, subject: Subject) -> bool:
+        """Returns whether the subject needs no other group."""
+        return self._test.allows(subject.member(self._workspace, self._at))
+
     def answer(self, found: Iterable[Subject], credentials: Iterable[Issued]) -> Answer:
         """Describes subjects that `subjects` gave, each followed by their keys and apps."""
-        answer = Answer.about(self._test.tool, self._test.target, self._rows(found, credentials))
+        test, rows = self._test, self._rows(found, credentials)
+        answer = Answer.about(self._catalog, test.tool, test.target, rows)
         return answer.noting(self._left_out(), self._is_suspended(NOBODY))
 
     def _rows(self, found: Iterable[Subject], credentials: Iterable[Issued]) -> Iterator[Allowed]:
@@ -177,6 +196,12 @@ class Search:
 
     def _is_suspended(self, user: str) -> bool:
         return self._directory.suspension(self._workspace.name, user) is not None
+
+
+def approvers(policy: Policy, workspace: str, rule: ApprovalRule, asker: str) -> Iterator[Subject]:
+    """Yields the groups and then the people who could approve a call of the asker's."""
+    search = Search(policy, Entry("", rule.by), workspace, None)
+    return (one for one in search.subjects() if one != Subject(asker) and search.allows(one))
 
 
 def entries_by_role(policy: Policy, workspace: str = ANY) -> dict[str, frozenset[EntryName]]:

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import chain, filterfalse
 from typing import NamedTuple
 
-from rolegate.analysis.access_test import AccessTest, Allowed, Part
+from rolegate.analysis.access_test import AccessTest, Allowed, Given, Part
 from rolegate.analysis.as_it_was import AsItWas, Record, meaning_of
 from rolegate.analysis.candidates import Candidates, merged, once_each
 from rolegate.analysis.past import Past, Span
@@ -55,8 +55,8 @@ class PastSearch:
 
     def __init__(self, past: Past, question: Question, protected: Protected = NOTHING) -> None:
         catalogs = [past.catalog, *filter(None, (change.catalog for change in past.changes))]
-        meanings = filter(None, (meaning_of(question, catalog) for catalog in catalogs))
-        self._answers = [Answer.about(tool, target, ()) for tool, target in meanings]
+        meanings = ((catalog, meaning_of(question, catalog)) for catalog in catalogs)
+        self._answers = [Answer.about(catalog, *it, ()) for catalog, it in meanings if it]
         if not self._answers:
             question.by(past.present.catalog)
         self.doubts, self._period = past.doubts, past.period
@@ -67,11 +67,11 @@ class PastSearch:
             self._spans[span.issued.user].setdefault(span.issued[1:3], []).append(span)
 
         # The present indexes find those whom no change names, by what their roles ever gave.
-        role_parts = defaultdict[str, set[Part]](set)
+        roles = defaultdict[str, Given](Given)
         for era in self._was.eras.values:
-            for role, parts in era.role_parts.items():
-                role_parts[role] |= parts
-        self._candidates = {t: Candidates(t, self._present, role_parts) for t in self._was.tests}
+            for role, given in era.roles.items():
+                roles[role] = roles[role].joined(given)
+        self._candidates = {t: Candidates(t, self._present, roles) for t in self._was.tests}
         edited = cancellable(past.rules.keys() - {ROLE_LINES})
         named = past.placed.union(filterfalse(self._was.is_as_at_present, edited))
         if not all(catalog.reads_rules_as(past.present.catalog) for catalog in catalogs):
@@ -86,6 +86,7 @@ class PastSearch:
         """Returns the answer with the rows from `first` on, which are made as they are consumed."""
         if not (answers := self._answers):
             return Answer((), [], False, False, False, "")
+        always_protected = set(answers[0].protected).intersection(*(a.protected for a in answers))
         return Answer(
             self._rows(first),
             list(dict.fromkeys(kind for answer in answers for kind in answer.kinds)),
@@ -93,6 +94,9 @@ class PastSearch:
             any(answer.anyone for answer in answers),
             all(answer.confirm for answer in answers),
             answers[0].disabled if all(answer.disabled for answer in answers) else "",
+            rates=[rate for rate in answers[0].rates if all(rate in one.rates for one in answers)],
+            approval=answers[0].approval if len({one.approval for one in answers}) == 1 else None,
+            protected=[one for one in answers[0].protected if one in always_protected],
         ).noting(self._left_out, self._was_closed)
 
     def _rows(self, first: Position) -> Iterator[Allowed]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from rolegate.analysis.conditions import with_conditions
 from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
 from rolegate.cli.shared.connection import Connection, connected
 from rolegate.cli.shared.options import (
@@ -58,13 +59,21 @@ class _Question(Connection):
 def check(
     question: _Question, user: str, workspace: str, tool: str, call: CallFlags, json: Json = False
 ) -> None:
-    """Use --policies or --database to decide by those rules, or ask --server or --gateway."""
+    """Use --policies or --database to decide by those rules, or ask --server or --gateway.
+
+    It never counts towards a tool's limit, asks for an approval or uses one up.
+    """
     request = pb.CheckInvokeRequest(
         caller=question.caller(user),
         workspace=workspace,
         tool=tool,
         all_arguments=True,
         confirmed=call.confirmed,
+        kind=pb.Kind.Value(f"KIND_{call.kind.upper()}"),
+        recheck=call.approved,
+        probe=call.approved,
+        preliminary=True,
+        drops_empty=True,  # as the guard and the proxy do
     )
     request.arguments.update(call.arguments())
     if policy := question.local_policy():
@@ -139,7 +148,7 @@ def _print_identity(me: pb.WhoAmIResponse) -> None:
         "Memberships": [
             f"{m.workspace} ({', '.join(m.roles) or 'suspended'})" for m in me.memberships
         ],
-        "Tools": [tool.name + " (confirm)" * tool.confirm for tool in me.tools],
+        "Tools": [with_conditions(t.name, t.confirm, t.limits, t.approval) for t in me.tools],
     }
     optional = ("Groups", "Ends", "Objects")  # left out when empty, as most policies have none
     print_fields(**{k: ", ".join(v) for k, v in fields.items() if v or k not in optional})

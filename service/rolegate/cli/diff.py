@@ -9,8 +9,10 @@ from typing import Annotated, NamedTuple, TypeVar, get_args
 import typer
 from rich.text import Text
 
-from rolegate.analysis.access_diff import GrantChange, ToolChange
+from rolegate.analysis.access_diff import ToolChange
+from rolegate.analysis.conditions import approval_words, conditions_json, limit_words
 from rolegate.analysis.diff import Affected, Diff, Effect, EndChange, EntryChange, Section, compare
+from rolegate.analysis.pattern_diff import GrantChange
 from rolegate.analysis.subjects import Subject
 from rolegate.cli.shared.options import Everything, Json, flag
 from rolegate.cli.shared.output import out, print_json, print_problems, working
@@ -26,7 +28,7 @@ from rolegate.decision.linking import link
 from rolegate.decision.policy import Policy
 from rolegate.model import expiry
 from rolegate.model.addresses import READ
-from rolegate.model.catalog import KINDS, Entry, EntryName
+from rolegate.model.catalog import KINDS, Entry, EntryName, Kind
 from rolegate.model.errors import Error
 from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import InvalidPolicy
@@ -77,6 +79,8 @@ def diff(
     permission changes nobody's access. A line about a group applies to everyone whose sign-in puts
     them in that group. The group's known members are listed too. Both sides get the same directory,
     and a suspended person is listed with what they would gain or lose once resumed.
+
+    It also lists who gains by a protection that is removed, or by a looser limit or approval.
 
     "from TIME" marks a change that takes effect only when a g2 line expires. "only together with
     another role or group" marks a change that has no effect alone, such as a grant to a group that
@@ -150,7 +154,7 @@ def _summary(diff: Diff) -> str:
     if diff.ends:
         parts.append(counted(len(diff.ends), "end date changes", "end dates change"))
     read_only = diff.read_only_added or diff.read_only_removed
-    tables = diff.kinds or diff.admin or diff.renamed or diff.keys
+    tables = diff.kinds or diff.admin or diff.renamed or diff.keys or diff.protections
     if diff.catalog or tables or diff.groups is not None or read_only:
         parts.append("and the catalog changes")
     return ", ".join(parts) + "."
@@ -239,7 +243,11 @@ class _Wording:
     def _tools(self, change: ToolChange) -> list[tuple[str, str]]:
         if change.joined or change.left:
             return [("gains" if change.joined else "loses", "membership, by which grants count")]
-        return self._signed(change.gained, change.lost)
+        lines = self._signed(change.gained, change.lost)
+        for verb, names in self._signed(change.loosened, change.tightened):
+            how = "looser" if verb == "gains" else "stricter"
+            lines.append((verb, f"calls of {names}, by a {how} limit or approval"))
+        return lines
 
     def _grants(self, changes: Sequence[GrantChange]) -> list[tuple[str, str]]:
         by_move: dict[tuple[str, str], list[str]] = {}
@@ -248,6 +256,8 @@ class _Wording:
             what = "read and write" if READ not in move else "read" if None in move else "write"
             what += " on" if change.kind == ADDRESS else f" on {self._name(change.kind)}"
             which = self._name(change.pattern)
+            if change.indirect:
+                which += " (in other spellings, or through a value that reaches it)"
             if change.excepted:
                 which += f" (apart from {self._some(change.excepted)})"
             by_move.setdefault(("gains" if change.gain else "loses", what), []).append(which)
@@ -266,6 +276,10 @@ class _Wording:
             yield _Group(self._name("groups"), _was_and_now(*sides))
         for kind, *types in diff.kinds:
             lines = _was_and_now(*(name and f"of type {name}" for name in types))
+            yield _Group(f"kind {self._name(kind)}", lines)
+        for kind, added, removed in diff.protections:
+            both = ("now protected:", added), ("no longer protected:", removed)
+            lines = [(verb, self._some(patterns)) for verb, patterns in both if patterns]
             yield _Group(f"kind {self._name(kind)}", lines)
         for what, changes in (
             ("admin", diff.admin),
@@ -292,6 +306,8 @@ class _Wording:
             f"requires {self._all(tool.requires)}" if tool.requires else "public",
             f"checks {', '.join(bound) or 'no address or object'}",
             "asks to confirm" if tool.confirm else "",
+            f"limit {limit_words(tool.rates)}" if tool.rates else "",
+            approval_words(tool.approval, self._name) if tool.approval else "",
             f"disabled: {self._name(tool.disabled)}" if tool.disabled else "",
         ]
         return "; ".join(filter(None, parts))
@@ -319,6 +335,7 @@ def as_json(diff: Diff) -> dict[str, object]:
             for change in diff.catalog
         ],
         "kinds": [change._asdict() for change in diff.kinds],
+        "protections": [change._asdict() for change in diff.protections],
         "admin": [change._asdict() for change in diff.admin],
         "renamed": [change._asdict() for change in diff.renamed],
         "keys": [change._asdict() for change in diff.keys],
@@ -345,6 +362,7 @@ def _tool(tool: Entry | None) -> object:
         "objects": {b.selector: f"{b.kind}:{b.access}{b.stated_depth}" for b in tool.objects},
         "confirm": tool.confirm,
         "disabled": tool.disabled or None,
+        **conditions_json(tool.rates, tool.approval),
     }
 
 
@@ -358,18 +376,25 @@ def _effect(effect: Effect, people: list[Affected]) -> dict[str, object]:
 
     change = effect.change
     if not isinstance(change, ToolChange):
-        report: dict[str, object] = {"changes": [grant._asdict() for grant in change]}
+        report: dict[str, object] = {"changes": [*map(_grant_change, change)]}
     else:
         report = _tool_change(change)
     times = {"from": _written(effect.start), "until": _written(effect.until)}
     return report | {"people": who(False), "groups": who(True)} | times
 
 
+def _grant_change(change: GrantChange) -> dict[str, object]:
+    return {key: value for key, value in change._asdict().items() if value is not False}
+
+
 def _tool_change(change: ToolChange) -> dict[str, object]:
     def by_kind(some: Sequence[EntryName]) -> object:
-        return {f"{kind}s": [e.name for e in some if e.kind == kind] for kind in KINDS}
+        found = {kind: [one.name for one in some if one.kind == kind] for kind in get_args(Kind)}
+        return {f"{kind}s": names for kind, names in found.items() if names or kind in KINDS}
 
-    return {"gained": by_kind(change.gained), "lost": by_kind(change.lost)}
+    terms = {"loosened": change.loosened, "tightened": change.tightened}
+    report = {"gained": by_kind(change.gained), "lost": by_kind(change.lost)}
+    return report | {key: by_kind(some) for key, some in terms.items() if some}
 
 
 def _subject(workspace: str, subject: Subject) -> dict[str, object]:

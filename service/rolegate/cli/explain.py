@@ -14,7 +14,7 @@ from rolegate.analysis.remedies import Remedy, remedies
 from rolegate.app.messages import read_caller
 from rolegate.cli.shared import policies
 from rolegate.cli.shared.call_flags import CallerFlags, CallFlags
-from rolegate.cli.shared.options import Json, flag, with_flag_groups
+from rolegate.cli.shared.options import Json, with_flag_groups
 from rolegate.cli.shared.output import errors, out, print_json, working
 from rolegate.cli.shared.policies import AccessSource, Citation, citation_lines, cite
 from rolegate.common.selectors import Tree, parse
@@ -26,6 +26,7 @@ from rolegate.formats.rule_file import FILES, write_rule
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model.catalog import Kind
 from rolegate.model.decision import Decision, Refusal, UseStep
+from rolegate.model.logged_call import read_arguments
 from rolegate.model.names import quoted
 from rolegate.model.request import Request
 from rolegate.model.rules import model_of
@@ -41,6 +42,7 @@ _BEYOND_RULES = {
     "invalid_address": "The call must give exactly one address in each value.",
     "object_required": "The call must name its object, as in --arguments {example}.",
     "confirmation_required": "The person must agree to the call, which --confirmed stands for.",
+    "approval_required": "A second person must approve the call, which --approved stands for.",
 }
 
 
@@ -52,22 +54,18 @@ def explain(
     tool: Annotated[str, typer.Argument(metavar="TOOL")],
     call: CallFlags,
     who: CallerFlags,
-    kind: Annotated[
-        Kind, flag("--kind", "Whether TOOL is a tool, a prompt or a resource.")
-    ] = "tool",
     source: AccessSource,
     json: Json = False,
 ) -> None:
     caller, given = read_caller(who.message(user)), call.arguments()
-    request = Request(
-        caller, workspace, tool, given, kind=kind, selectors=None, confirmed=call.confirmed
-    )
+    request = Request(caller, workspace, tool, given, kind=call.kind, selectors=None)
+    request.confirmed, request.approved = call.confirmed, call.approved
     folder = source.read()
     policy = source.policy(folder)
     with working("Deciding"):
         decision = decide(policy, request, traced=True)
         refusal, entry = decision.refusal, decision.entry
-        in_catalog = [_catalog_line(folder, kind, entry.name)] if entry else []
+        in_catalog = [_catalog_line(folder, call.kind, entry.name)] if entry else []
         cited = [
             (step, in_catalog if step.about == "catalog" else cite(folder, step.rules))
             for step in dict.fromkeys(findings_of(policy, decision))
@@ -97,7 +95,7 @@ def explain(
                 text.append("\n\n" + printable(_hint(decision, remaining), 2000))
         out.print(text)
     # Warn about unchecked arguments, or "Allowed" could seem to cover their values.
-    for name in sorted(set(_unbound(entry.tree, given))) if entry else ():
+    for name in sorted(set(_unbound(read_arguments(entry), given))) if entry else ():
         as_a_name = entry is not None and name in entry.selectors
         why = "a selector is not an argument's name" if as_a_name else f"{CATALOG} does not bind it"
         errors.print(f"The argument {quoted(name)} was not checked: {why}.", style="yellow")
@@ -155,6 +153,7 @@ def _remedies_text(ways: list[Remedy]) -> Text:
         others = [counted(way.other_people, "other member")] if way.other_people else []
         others += [f"everyone in {counted(way.groups, 'group')}"] if way.groups else []
         also += [f"affects {' and '.join(others)}"] if others else []
+        also += [f"gives the role's {counted(way.role_grants, 'grant')}"] if way.role_grants else []
         if also:
             text.append(f"\n  This also {' and '.join(also)}.", "yellow")
         if wide := some_of(way.wide_patterns, 3):
@@ -170,4 +169,5 @@ def _remedy_json(way: Remedy) -> dict[str, object]:
         "other_members": way.other_people,
         "groups": way.groups,
         "wide_patterns": way.wide_patterns,
+        "role_grants": way.role_grants,
     }

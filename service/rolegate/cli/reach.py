@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
+from rolegate.analysis.conditions import with_conditions
 from rolegate.cli.shared.admin import Reader
 from rolegate.cli.shared.output import access_word, moment, out, print_json, print_table, say
 from rolegate.cli.shared.people import group_source, named, suspender
 from rolegate.common.text import printable
 from rolegate.model.errors import Error
-from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX
 from rolegate.model.people import SUSPENDER_NAMES
+from rolegate.model.wording import some_of
 from rolegate.v1 import policy_pb2
 from rolegate.v1 import reach_pb2 as pb
 from rolegate.v1.analysis_pb2 import GroupPlace
@@ -65,10 +67,14 @@ def _print(reach: pb.GetReachResponse) -> None:
     groups = [[one.group, group_source(one.source), _until(one)] for one in reach.groups]
     permissions = [[one.name, _through(one.through)] for one in reach.permissions]
     entries = [
-        [_KINDS.get(e.kind, "") + e.name + " (confirm)" * e.confirm, _through(e.through)]
+        [
+            _KINDS.get(e.kind, "")
+            + with_conditions(e.name, e.confirm, e.limits, e.HasField("approval")),
+            _through(e.through),
+        ]
         for e in reach.entries
     ]
-    grants = [[g.kind, g.object, access_word(g.access), _whose(g.group)] for g in reach.grants]
+    grants = [*map(_grant_row, reach.grants)]
     keys = [[_named(one), "; ".join(_limits(one)) or "nothing"] for one in reach.credentials]
     for header, rows in (
         (["ROLE", "FROM", "UNTIL"], roles),
@@ -94,6 +100,13 @@ def _print_suspensions(reach: pb.GetReachResponse) -> None:
         by = SUSPENDER_NAMES[suspender(one.source)]
         words = f"{what}{where} by {by} since {moment(one.create_time)}"
         out.print(printable(words + (f": {one.reason}" if one.reason else "."), 2000), style="red")
+
+
+def _grant_row(grant: pb.HeldGrant) -> list[str]:
+    what = grant.expanded or grant.object
+    what += f" (apart from {some_of(grant.excepted, 3)})" if grant.excepted else ""
+    whose = ROLE_PREFIX + grant.role if grant.role else _whose(grant.group)
+    return [grant.kind, what, access_word(grant.access), whose]
 
 
 def _whose(group: str) -> str:

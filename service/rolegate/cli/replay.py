@@ -4,6 +4,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from decimal import Decimal
 from functools import partial
 from json import dump
 from pathlib import Path
@@ -13,7 +14,7 @@ import typer
 from rich.text import Text
 
 from rolegate.analysis import replay as analysis
-from rolegate.analysis.replay import ASKS, CHANGES, DIFFERENCES, Change, Group, Replay, Row
+from rolegate.analysis.replay import ASKS, CHANGES, DIFFERENCES, WAITS, Change, Group, Replay, Row
 from rolegate.cli.shared.options import Everything, Json, with_flag_groups
 from rolegate.cli.shared.output import out, working
 from rolegate.cli.shared.policies import AccessSource
@@ -65,7 +66,8 @@ def replay(
     skipped and counted.
 
     Like the rules, the directory counts as it is today. A call that was refused for a suspension
-    stays refused.
+    stays refused. An approver's answer stands. If the draft changes a tool's limit, the calls in
+    the log are counted against it.
 
     The report says "Cannot tell" if a verdict depends on something that the log lacks, such as an
     argument that only the new catalog binds. To avoid that, bind the arguments before the dry run
@@ -100,6 +102,8 @@ def _as_text(found: Replay, catalog: Catalog, everything: bool) -> Iterator[Text
         groups = [group for group in found.groups if group.heading.change == change]
         if not groups:
             continue
+        if any(group.heading.code == WAITS for group in groups):
+            title = title.replace("the person", "the person or an approver")
         yield Text(f"{title}: {counted(found.counts[change], 'call')}", style)
         for group in groups if everything else groups[:most]:
             lines = _in_full(group) if everything else _in_short(group, catalog)
@@ -158,12 +162,12 @@ def _verdicts(group: Group) -> str:
     was = _commonest((_word(row.was), count) for row, count in group.rows.items())
     if not code:
         return f"    was {was}; {sentence}"
-    now = _word(code) if code in ("allowed", ASKS) else f"{_word(code)}: {sentence}"
+    now = _word(code) if code in ("allowed", ASKS, WAITS) else f"{_word(code)}: {sentence}"
     return f"    {now}" if group.heading.change.startswith("still") else f"    {was} → {now}"
 
 
 def _word(code: str) -> str:
-    return "asks the person" if code == ASKS else code
+    return {ASKS: "asks the person", WAITS: "asks an approver"}.get(code, code)
 
 
 def _commonest(counts: Iterable[tuple[str, int]]) -> str:
@@ -178,6 +182,9 @@ def _gathered(type_: ObjectType, values: set[str]) -> str:
 
     That keeps a rare value from being lost among many similar ones.
     """
+    if type_.family == "number" and len(values) > _MOST_NAMES:
+        least, *_, most = sorted(values, key=Decimal)
+        return f"{len(values):,} in {least}..{most}"
     ancestors = {
         value: [p for p in reversed(type_.patterns_over(value)) if p not in (ANY, "/**")] or [value]
         for value in sorted(values)

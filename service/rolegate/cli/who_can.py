@@ -10,6 +10,7 @@ import typer
 
 from rolegate.analysis import who_can as analysis
 from rolegate.analysis.access_test import Allowed
+from rolegate.analysis.conditions import approval_words, conditions_json, limit_words
 from rolegate.analysis.past import Past
 from rolegate.analysis.subjects import SOURCE_NAMES
 from rolegate.analysis.who_can import Answer, Question
@@ -22,6 +23,7 @@ from rolegate.cli.shared.policies import AccessSource
 from rolegate.common.own_files import own_files
 from rolegate.common.text import printable
 from rolegate.model import expiry, names
+from rolegate.model.catalog import Kind
 from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
@@ -54,6 +56,9 @@ def who_can(
     object_kind: Annotated[
         str | None, flag("--object-kind KIND", "The kind of VALUE, if the tool binds several.")
     ] = None,
+    permission: Annotated[
+        bool, flag("--permission", "TOOL is a permission, such as an approver's.")
+    ] = False,
     at: Annotated[
         str | None,
         flag(
@@ -81,7 +86,8 @@ def who_can(
     """
     if object_kind and address is None:
         raise Error("--object-kind needs a VALUE after the workspace")
-    question = Question(tool, address, object_kind or "", "--object-kind")
+    section: Kind = "permission" if permission else "tool"
+    question = Question(tool, address, object_kind or "", "--object-kind", section)
     doubts: dict[str, str] = {}
     if at is None:
         answer = _present(source, question, workspace)
@@ -174,6 +180,19 @@ def _print_as_text(answer: Answer, doubts: Mapping[str, str], tool: str, past: b
         out.print(printable(f"{note[0].upper()}{note[1:]}.", 2000), style="yellow")
     if answer.confirm and (answer.holders or answer.anyone):
         out.print(f"The person {'had to' if past else 'must'} confirm each call.")
+    for note in (
+        _condition_notes(answer, was, _MOST_NAMED) if answer.holders or answer.anyone else ()
+    ):
+        out.print(printable(f"{note[0].upper()}{note[1:]}.", 2000))
+
+
+def _condition_notes(answer: Answer, was: str, most: int | None) -> Iterator[str]:
+    if answer.rates:
+        yield f"each person's limit {was} {limit_words(answer.rates)}"
+    if answer.approval:
+        yield f"a call {'needs' if was == 'is' else 'needed'} {approval_words(answer.approval)}"
+    if protected := some_of([" ".join(one) for one in answer.protected], most):
+        yield f"protected, and so left out of wider grants: {protected}"
 
 
 def _suspension_notes(answer: Answer, was: str, most: int | None) -> list[str]:
@@ -185,6 +204,7 @@ def _suspension_notes(answer: Answer, was: str, most: int | None) -> list[str]:
 
 def _print_as_json(answer: Answer, doubts: Mapping[str, str]) -> None:
     able, partly, credentials = _sorted_out(answer.holders)
+    protected = [{"kind": kind, "pattern": pattern} for kind, pattern in answer.protected]
     print_json(
         {
             "public": answer.public,
@@ -193,6 +213,8 @@ def _print_as_json(answer: Answer, doubts: Mapping[str, str]) -> None:
             "conditional": [*map(_as_json, partly)],
             "credentials": [*map(_as_json, credentials)],
             "confirm": answer.confirm,
+            **conditions_json(answer.rates, answer.approval),
+            **({"protected": protected} if protected else {}),
             "disabled": answer.disabled or None,
             "suspended": answer.suspended,
             "workspace_suspended": answer.workspace_suspended,
@@ -207,6 +229,7 @@ def _print_as_csv(answer: Answer, doubts: Mapping[str, str], past: bool) -> None
     notes += ["the tool is public, so non-members have it too"] * answer.anyone
     notes += [f"the tool is disabled: {answer.disabled}"] * bool(answer.disabled)
     notes += _suspension_notes(answer, "was" if past else "is", None)
+    notes += _condition_notes(answer, "was" if past else "is", None)
     rows = [{"note": note} for note in notes]
     for one in answer.holders:
         partly = {"note": "only together with another role or group"} if one.conditional else {}

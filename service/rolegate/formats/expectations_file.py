@@ -12,11 +12,11 @@ from typing import Any, get_args
 from rolegate.formats.toml_file import Keys, TomlFile
 from rolegate.model import expiry, limits, names
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import KINDS, EntryName
+from rolegate.model.catalog import KINDS, EntryName, Kind
 from rolegate.model.decision import CALLER_CODES, RefusalCode
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
-from rolegate.model.request import Request
+from rolegate.model.request import ObjectAccess, Request
 
 EXPECTATIONS = "expectations.toml"
 VERSION = 1
@@ -25,9 +25,19 @@ ALLOWED = "allowed"
 _LISTS = tuple(f"{kind}s" for kind in KINDS)
 _CALLER_KEYS = ("user", "workspace", "member", "scopes", "asserted_groups", "at")
 _TEST_KEYS = ("name", *_CALLER_KEYS, "groups", *_LISTS, "calls")
-_CALL_KEYS = (*KINDS, "arguments", "confirmed", "expect")
+_CALLED: tuple[Kind, ...] = get_args(Kind)
+_CALL_KEYS = (*_CALLED, "arguments", "objects", "confirmed", "approved", "expect")
+# These depend on earlier calls, and a test has none. Each comes with what to do instead.
+_UNTESTABLE = {
+    "rate_limited": 'write "allowed", which stands for a call within the limit',
+    "approval_denied": 'write "approval_required", or "allowed" with approved = true',
+}
 # A test's caller has no key and no app.
-_RESULTS = (ALLOWED, *(code for code in get_args(RefusalCode) if code not in CALLER_CODES))
+_RESULTS = (
+    ALLOWED,
+    *(code for code in get_args(RefusalCode) if code not in (*CALLER_CODES, *_UNTESTABLE)),
+)
+_OBJECTS = 'write objects = [{ kind = "KIND", object = "TEXT", access = "read" }]'
 _NO_SUCH_GROUP = "add a [groups.NAME] table of tools, or write asserted_groups for the user's own"
 
 _Table = dict[str, Any]
@@ -132,12 +142,15 @@ class _Reader(TomlFile):
 
     def _call(self, keys: Keys, call: _Table, caller: Caller, workspace: str) -> ExpectedCall:
         self.known_keys(keys, call, _CALL_KEYS)
-        kind, *others = [kind for kind in KINDS if kind in call] or [KINDS[0]]
+        kind, *others = [kind for kind in _CALLED if kind in call] or [KINDS[0]]
         if others:
             self.report(keys, f"this call has both {kind} and {others[0]}", "write two calls")
         name = self._text(keys, call, kind)
         result = self._text(keys, call, "expect")
-        if result and result not in _RESULTS:
+        if result in _UNTESTABLE:
+            message = f"{result} depends on earlier calls, so no test can expect it"
+            self.report((*keys, "expect"), message, _UNTESTABLE[result])
+        elif result and result not in _RESULTS:
             fix = f"write one of {', '.join(_RESULTS)}"
             self.report((*keys, "expect"), f"unknown result {quoted(result)}", fix)
         arguments = call.get("arguments", {})
@@ -146,9 +159,31 @@ class _Reader(TomlFile):
             self.report((*keys, "arguments"), "arguments is not a table", fix)
         elif kind == "resource" and arguments:
             self.report((*keys, "arguments"), "a resource has no arguments", "put them in its URI")
+        elif kind == "permission" and arguments:
+            self.report((*keys, "arguments"), "a permission has no arguments", _OBJECTS)
         asked = Request(caller, workspace, name, arguments, kind=kind, selectors=None)
         asked.confirmed = self.flag(keys, call, "confirmed")
+        asked.approved = self.flag(keys, call, "approved")
+        asked.resolved = self._objects((*keys, "objects"), call.get("objects", []))
         return ExpectedCall(asked, result, self.locate(keys))
+
+    def _objects(self, keys: Keys, value: object) -> list[ObjectAccess]:
+        """Reads the objects that a handler would look up, or that `Can` is asked about."""
+        found = []
+        for one in value if isinstance(value, list) else [None]:
+            match one:
+                case {
+                    "kind": str(kind),
+                    "object": str(text),
+                    "access": "read" | "write" as access,
+                    **rest,
+                } if not rest:
+                    found.append(ObjectAccess(kind, text, access))
+                case _:
+                    self.report(
+                        keys, "objects is not a list of objects with their access", _OBJECTS
+                    )
+        return found
 
     def _entries(self, keys: Keys, table: _Table) -> list[EntryName]:
         return [EntryName(k, name) for k in KINDS for name in self._strings(keys, table, f"{k}s")]

@@ -5,16 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import webencodings
 
 from rolegate.formats.lines import split_lines
 from rolegate.model.addresses import READ, WRITE
 from rolegate.model.callers import Caller, Credential
-from rolegate.model.catalog import KINDS
+from rolegate.model.catalog import Kind
 from rolegate.model.logged_call import FORMAT, LoggedCall, Part, Verdict
 from rolegate.model.objects import ADDRESS
+from rolegate.model.rates import parse_rate
 from rolegate.model.request import ObjectAccess, Request
 
 # Why a line is skipped: it is not a decision, it cannot be read, or its check was malformed.
@@ -74,7 +75,7 @@ class LogReader:
             return value
 
         who = _typed(entry["caller"], dict)
-        (kind,) = (kind for kind in KINDS if kind in entry)
+        (kind,) = (kind for kind in get_args(Kind) if kind in entry)
         user, workspace, name = _texts([who["user"], entry["workspace"], entry[kind]])
         if masked and _MASKED(f"{user} {workspace} {name}"):
             lacks.add("names")
@@ -95,6 +96,10 @@ class LogReader:
         request = Request(caller, workspace, name, kind=kind, selectors=None)
         request.arguments = _typed(part("arguments", entry) or {}, dict)
         request.confirmed = entry.get("confirmed") is True
+        request.recheck = entry.get("recheck") is True
+        request.approved = request.recheck or entry.get("approved") is True
+        request.exact_booleans = entry.get("exact_booleans") is True
+        request.drops_empty = entry.get("drops_empty") is True
         call_id = _typed(entry.get("call_id", ""), str)
         # Different ids look the same once masked.
         request.call_id = "" if _MASKED(call_id) else call_id
@@ -110,7 +115,9 @@ class LogReader:
         time = datetime.fromisoformat(entry["time"])
         if time.tzinfo is None:
             raise ValueError
-        return LoggedCall(time, request, _verdict(entry), lacks, bound, entry.get("templates", ""))
+        rates = tuple(filter(None, map(parse_rate, _texts(entry.get("limits", [])))))
+        templates = entry.get("templates", "")
+        return LoggedCall(time, request, _verdict(entry), lacks, bound, templates, rates)
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[str]:

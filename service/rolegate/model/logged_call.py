@@ -7,7 +7,10 @@ from datetime import datetime
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from rolegate.model.catalog import Catalog, Entry
+from rolegate.common.selectors import Tree
+from rolegate.model.approval_rule import Threshold
+from rolegate.model.catalog import Binding, Catalog, Entry
+from rolegate.model.rates import Rate
 from rolegate.model.request import ObjectAccess, Request, uses_of
 
 FORMAT = 2  # an entry with no format does not record scopes, allowlists or resolved values
@@ -34,11 +37,21 @@ class LoggedCall:
     lacks: set[Part]  # the parts of the call that the entry did not record
     bound: frozenset[KeyPath] | None  # what the arguments were pruned for; None if not logged
     templates: str  # for a resource, `templates_of` the catalog at the time
+    rates: tuple[Rate, ...] = ()  # the tool's limit at the time
 
 
 def key_paths(entry: Entry) -> dict[KeyPath, str]:
-    """Maps the key path of each of an entry's bindings to its selector or argument."""
-    return {tuple(step.key for step in b.steps): b.selector for b in entry.bindings}
+    """Maps the key path of each argument that a check reads to its selector or name."""
+    return {tuple(step.key for step in one.steps): one.selector for one in _read(entry)}
+
+
+def read_arguments(entry: Entry) -> Tree:
+    """Returns the tree of the entry's bindings, and of the thresholds of its approval."""
+    return Tree(one.steps for one in _read(entry)) if entry.approval else entry.tree
+
+
+def _read(entry: Entry) -> tuple[Binding | Threshold, ...]:
+    return *entry.bindings, *(entry.approval.over if entry.approval else ())
 
 
 def objects_used(catalog: Catalog, request: Request) -> tuple[ObjectAccess, ...]:

@@ -5,6 +5,7 @@ from functools import partial
 from heapq import nsmallest
 
 from rolegate.analysis.impact import Held, Impact
+from rolegate.analysis.pattern_diff import GrantChange
 from rolegate.app.admin.changes import Changes, DelegableRequest
 from rolegate.app.admin.gate import Gate, read_delegate, require_short_lists
 from rolegate.app.context import CallContext
@@ -22,7 +23,15 @@ from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
-from rolegate.model.rules import Definition, GroupMembership, Inclusion, Membership, Rule, line_of
+from rolegate.model.rules import (
+    GroupMembership,
+    Inclusion,
+    Membership,
+    PermissionGrant,
+    RoleGrant,
+    Rule,
+    line_of,
+)
 from rolegate.v1 import admin_pb2, workspace_pb2
 from rolegate.v1 import analysis_pb2 as pb
 
@@ -95,7 +104,11 @@ def _effects(
         removed=nsmallest(_MOST_LINES, map(line_of, removed)),
         truncated=longest > _MOST_LINES or len(effects) > _MOST_EFFECTS,
     )
-    for (gained, lost, start, until), users, count in effects[:_MOST_EFFECTS]:
+    for effect, users, count in effects[:_MOST_EFFECTS]:
+        gained, lost = ([one for one in some if isinstance(one, Held)] for some in effect[:2])
+        objects = [one for one in effect.gained if isinstance(one, GrantChange)]
+        objects += (one.reversed() for one in effect.lost if isinstance(one, GrantChange))
+        response.truncated |= len(objects) > _MOST_LINES
         response.role_effects.add(
             users=users,
             user_count=count,
@@ -105,28 +118,32 @@ def _effects(
             lost_permissions=[name for what, name in lost if what == "permission"],
             joins=Held("membership") in gained,
             leaves=Held("membership") in lost,
-            start_time=start,
-            end_time=until,
+            start_time=effect.start,
+            end_time=effect.until,
+            objects=map(_object_effect, objects[:_MOST_LINES]),
         )
-    for grant in grants[:_MOST_LINES]:
-        response.object_effects.add(
-            kind=grant.kind,
-            object=grant.pattern,
-            before=grant.before and ACCESS_NUMBERS[grant.before],
-            after=grant.after and ACCESS_NUMBERS[grant.after],
-            excepted=grant.excepted[:_MOST_LINES],
-        )
+    response.object_effects.extend(map(_object_effect, grants[:_MOST_LINES]))
     return response
+
+
+def _object_effect(change: GrantChange) -> pb.ObjectEffect:
+    return pb.ObjectEffect(
+        kind=change.kind,
+        object=change.pattern,
+        before=change.before and ACCESS_NUMBERS[change.before],
+        after=change.after and ACCESS_NUMBERS[change.after],
+        excepted=change.excepted[:_MOST_LINES],
+    )
 
 
 def _dormant_rows(policy: Policy, workspace: str, added: Collection[Rule]) -> list[Rule]:
     """Returns the rows that name a role which does not exist yet, but which `added` defines."""
-    defined = {rule.role for rule in added if isinstance(rule, Definition)}
+    defined = {rule.role for rule in added if isinstance(rule, PermissionGrant | Inclusion)}
     idle = (problem.rule for problem in policy.problems.get(workspace, ()) if problem.unknown_role)
     return [
         rule
         for rule in idle
-        if (isinstance(rule, Membership) and rule.role in defined)
+        if (isinstance(rule, Membership | RoleGrant) and rule.role in defined)
         or (isinstance(rule, Inclusion) and rule.included in defined)
     ]
 
@@ -154,11 +171,14 @@ def _access(
         tasks=tasks,
         workspace_noun=catalog.workspace_noun,
         has_groups=catalog.groups,
+        has_approvals=any(tool.approval for tool in catalog.tools.values()),
         unknown_workspace=not policy.knows(workspace),
         workspace_suspended=policy.directory.suspends_workspace(workspace),
     )
     for kind in kinds:
-        response.kinds.add(name=kind, type=catalog.type_of(kind).name)
+        type_ = catalog.type_of(kind)
+        protected = type_.protections.patterns if type_.protections and "view" in tasks else ()
+        response.kinds.add(name=kind, type=type_.name, protected=protected[: limits.DELEGATED_LIST])
     if admin:
         rights = admin.permanent_rights()
     else:
@@ -174,9 +194,10 @@ def _access(
             response.roles.extend(givable(role, Membership("", role, workspace)))
     if "roles" in tasks:
         response.permissions.extend(right.name for right in rights if not right.kind)
-    if "members" in tasks and not omit_grants:
+    if {"members", "roles"}.intersection(tasks) and not omit_grants:
         held = sorted(ObjectAccess(r.kind, r.name, r.access) for r in rights if r.access)
         response.objects.extend(map(object_message, held[: limits.DELEGATED_LIST]))
+    if "members" in tasks and not omit_grants:
         for subject in filter(names.is_group, cancellable(users) if catalog.groups else ()):
             group = subject.removeprefix(GROUP_PREFIX)
             response.groups.extend(givable(group, GroupMembership("", group, workspace)))

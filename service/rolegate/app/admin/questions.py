@@ -8,10 +8,18 @@ from itertools import islice
 from rolegate.analysis.access_test import Allowed
 from rolegate.analysis.explain import explain
 from rolegate.analysis.remedies import remedies
-from rolegate.analysis.subjects import Issued, Subject, entries_of, listed
+from rolegate.analysis.subjects import (
+    Issued,
+    Subject,
+    entries_of,
+    listed,
+    protections_of,
+    role_grants,
+)
 from rolegate.analysis.who_can import Answer, Question, Search
 from rolegate.analysis.who_could import PastSearch, Position
 from rolegate.app import answers, messages
+from rolegate.app.admin.conditions import MOST_PATTERNS, approval_message, protected_messages
 from rolegate.app.admin.credentials import allowlist_in
 from rolegate.app.admin.gate import Gate, WorkspaceRequest
 from rolegate.app.admin.past import PastQuestions
@@ -67,6 +75,7 @@ class Questions:
         if request.object_kind and not request.object:
             raise Malformed("object_kind needs an object")
         question = Question(request.tool, request.object or None, request.object_kind)
+        question = question._replace(section="permission") if request.is_permission else question
         first = _read_position(page.after) if page.after else Position()
         if request.HasField("time"):
 
@@ -141,8 +150,9 @@ def _read_call(request: pb.ExplainRequest) -> Request:
         all_arguments=True,
         confirmed=request.confirmed,
         resolved_objects=request.resolved_objects,
+        drops_empty=True,  # as the guard and the proxy do
     )
-    return messages.read_check(check)
+    return replace(messages.read_check(check), approved=request.approved)
 
 
 def _with_credential(
@@ -183,6 +193,9 @@ def _page_of(answer: Answer, page: Page) -> pb.WhoCanResponse:
         anyone=answer.anyone,
         disabled=answer.disabled,
         confirm=answer.confirm,
+        limits=map(str, answer.rates),
+        approval=approval_message(answer.approval),
+        protected_patterns=protected_messages(answer.protected),
         suspended_count=len(answer.suspended),
         workspace_suspended=answer.workspace_suspended,
         next_page_token=token,
@@ -226,6 +239,7 @@ def _explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.
             other_member_count=way.other_people,
             group_count=way.groups,
             wide_patterns=way.wide_patterns,
+            role_grant_count=way.role_grants,
         )
     return response
 
@@ -263,6 +277,8 @@ def _matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.G
         held = definitions.role_set((name,))
         message = pb.MatrixRole(name=name, shared=name in shared, custom=name in custom)
         message.permissions.extend(filter(held.has, catalog.permissions))
+        message.object_count = len(objects := role_grants(held))
+        message.objects.extend(map(messages.object_message, objects[:MOST_PATTERNS]))
         opened = listed(catalog, held)
         for kind in KINDS:
             entries = (entry for entry in catalog.section(kind) if (kind, entry) in opened)
@@ -274,6 +290,7 @@ def _matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.G
     roles, token = page.fill(later, lambda role: role.name)
     response = pb.GetMatrixResponse(roles=roles, revision=policy.revision, next_page_token=token)
     response.permissions.extend(answers.permissions(catalog, catalog.permissions))
+    response.protected_patterns.extend(protected_messages(protections_of(catalog)))
     for (kind, name), entry in entries_of(catalog):
         response.entries.add(
             name=name,
@@ -282,6 +299,8 @@ def _matrix(policy: PolicyView, workspace: str, search: str, page: Page) -> pb.G
             confirm=entry.confirm,
             disabled=entry.disabled,
             bindings=_bindings(entry),
+            limits=map(str, entry.rates),
+            approval=approval_message(entry.approval),
         )
     return response
 

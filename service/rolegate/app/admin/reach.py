@@ -6,7 +6,9 @@ from functools import partial
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.analysis.reach import HeldRole, Reach, grants_of, reach_of
+from rolegate.analysis.subjects import for_person
 from rolegate.app import messages
+from rolegate.app.admin.conditions import approval_message
 from rolegate.app.admin.credentials import Credentials
 from rolegate.app.admin.gate import Gate, read_delegate
 from rolegate.app.admin.suspensions import suspension_message
@@ -25,6 +27,8 @@ from rolegate.store.people.suspensions import Dated, list_suspensions
 from rolegate.store.sql.database import Database
 from rolegate.v1 import reach_pb2 as pb
 from rolegate.v1.workspace_pb2 import ListCredentialsRequest
+
+_MOST_EXCEPTED = 10
 
 
 class Reaches:
@@ -121,14 +125,27 @@ def _response(
         response.permissions.add(name=name, label=label, through=map(_role, through))
     for (kind, name), entry, through in reach.entries:
         of_kind, roles = messages.KIND_NUMBERS[kind], map(_role, through)
-        response.entries.add(name=name, kind=of_kind, confirm=entry.confirm, through=roles)
+        response.entries.add(
+            name=name,
+            kind=of_kind,
+            confirm=entry.confirm,
+            through=roles,
+            limits=map(str, entry.rates),
+            approval=approval_message(entry.approval),
+        )
 
     index, after = policy.workspace_for(workspace, user), page.after.split("\t")
-    later = grants_of(index, user, reach.holders, search, after)
-    found, response.next_page_token = page.cut(later, lambda grant: "\t".join(grant[:3]))
-    for one in found:
-        access = messages.ACCESS_NUMBERS[one.access]
-        response.grants.add(kind=one.kind, object=one.pattern, group=one.group, access=access)
+    later = grants_of(policy.catalog, index, user, reach, search, after)
+    found, response.next_page_token = page.cut(later, lambda grant: "\t".join(grant[:4]))
+    for kind, pattern, group, role, access in found:
+        type_, number = policy.catalog.type_of(kind), messages.ACCESS_NUMBERS[access]
+        grant = response.grants.add(
+            kind=kind, object=pattern, group=group, role=role, access=number
+        )
+        own = for_person(type_, pattern, user) or pattern
+        grant.expanded = "" if own == pattern else own
+        if type_.protections:
+            grant.excepted.extend(type_.protections.cut_from(own)[:_MOST_EXCEPTED])
     return response
 
 

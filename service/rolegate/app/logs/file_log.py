@@ -1,12 +1,14 @@
 """Writes one JSON line for each check, with what `rolegate replay` needs.
 
 A line never holds a token. Of a call's arguments, it holds only a refused address or object, the
-allowed ones if the settings ask for them, and in a dry run those that the catalog binds.
+allowed ones if the settings ask for them, and in a dry run those that the catalog binds or that
+an approval compares.
 """
 
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _json
 from threading import Lock
@@ -29,7 +31,7 @@ from rolegate.model.addresses import unicode_domain
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.errors import Error, Malformed
-from rolegate.model.logged_call import FORMAT, digest, key_paths, templates_of
+from rolegate.model.logged_call import FORMAT, digest, key_paths, read_arguments, templates_of
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import Request
 from rolegate.store.source import Logger
@@ -94,6 +96,10 @@ class FileLog(LineWriter):
         rest += details(catalog, outcome, self._objects)
         if request.audit_only and is_unenforced(outcome):
             rest += _arguments(catalog, request, outcome.entry)
+        if request.approved:
+            rest += ',"recheck":true' if request.recheck else ',"approved":true'
+        if outcome.entry and outcome.entry.rates:
+            rest += part("limits", [*map(str, outcome.entry.rates)])
         if request.resolved:
             rest += _resolved(catalog, request)
         if request.kind == "resource":
@@ -130,12 +136,18 @@ def _second(seconds: str) -> str:
 
 
 def _arguments(catalog: Catalog, request: Request, entry: Entry | None) -> str:
-    if entry is None or not entry.tree.below:
+    if entry is None or not key_paths(entry):
         return ""
     _, arguments = catalog.find(request.kind, request.name, request.arguments)
     # If the front end trimmed the arguments without these selectors, their values are unknown.
     known = entry if request.covers_selectors(entry) else Entry("", (), entry.addresses)
-    return part("arguments", known.tree.prune(arguments)) + part("bound", [*key_paths(known)])
+    if known.approval and request.selectors is not None:
+        known = replace(known, approval=None)
+    text = part("arguments", read_arguments(known).prune(arguments))
+    # How the front end treats these two values decides the verdict on them.
+    flags = ',"exact_booleans":true' if request.exact_booleans and "false" in text else ""
+    flags += ',"drops_empty":true' if request.drops_empty and '""' in text else ""
+    return text + part("bound", [*key_paths(known)]) + flags
 
 
 def _resolved(catalog: Catalog, request: Request) -> str:

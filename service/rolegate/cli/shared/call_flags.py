@@ -10,6 +10,7 @@ from google.protobuf.struct_pb2 import Struct
 from rolegate.cli.shared.options import flag
 from rolegate.common.text import printable
 from rolegate.model import names
+from rolegate.model.catalog import Kind
 from rolegate.model.errors import Error
 from rolegate.v1 import common_pb2
 from rolegate.v1 import policy_pb2 as pb
@@ -49,7 +50,8 @@ class CallFlags:
         list[str] | None,
         flag(
             "--arg NAME=VALUE",
-            "One argument of the call, as a string. Repeat a NAME to make a list.",
+            "One argument of the call, as a string; amount=120 and force=true are judged as the "
+            "number and the boolean are. Repeat a NAME to make a list.",
         ),
     ] = None
     as_json: Annotated[
@@ -58,6 +60,12 @@ class CallFlags:
     confirmed: Annotated[
         bool, flag("--confirmed", "Assume that the person has confirmed the call.")
     ] = False
+    approved: Annotated[
+        bool, flag("--approved", "Assume that a second person has approved the call.")
+    ] = False
+    kind: Annotated[
+        Kind, flag("--kind", "Whether TOOL is a tool, a prompt, a resource or a permission.")
+    ] = "tool"
 
     def arguments(self) -> dict[str, Any]:
         """Returns the call's arguments, from --arg and --arguments together."""

@@ -23,6 +23,7 @@ from rolegate.cli.shared.output import moment, warn
 from rolegate.cli.shared.people import Search, group_source, suggest_ids
 from rolegate.client import RolegateError
 from rolegate.client.paging import whole_groups
+from rolegate.common.rule_lines import join_line
 from rolegate.model import names
 from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
@@ -99,7 +100,7 @@ def print_people(reader: Reader, found: pb.ListPeopleResponse) -> None:
             _suspended(one) or "active",
             "yes" if one.profile.by_scim else "no",
             ", ".join(sorted(_all_roles(one))) or "none",
-            ", ".join(group.name + _place(group) for group in one.groups),
+            ", ".join(join_line([group.name]) + _place(group) for group in one.groups),
         ]
         for one in found.people
     )

@@ -169,4 +169,4 @@ async def test_why_takes_arguments_groups_and_confirmation(tmp_path):
         assert "Allowed kim" in (await page.press("Explain", confirmed="yes")).text
         page = await page.press("Explain", tool="resource:file:///{+path}")
         assert "Allowed kim" in (await page.press("Explain", uri="file:///projects/a")).text
-        assert (await page.press("Explain", user='"')).status == 400
+        assert (await page.press("Explain", user="*")).status == 400

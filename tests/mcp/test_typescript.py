@@ -23,7 +23,8 @@ from tests.mcp.support import (
 )
 from tests.support.company import MAIL
 from tests.support.needs import program
-from tests.support.policies import VIEWER_REFUSAL
+from tests.support.payments import waiting
+from tests.support.policies import VIEWER_REFUSAL, append
 from tests.support.processes import ROOT, Server
 
 pytestmark = pytest.mark.anyio
@@ -82,9 +83,13 @@ async def test_the_example_prunes_for_objects_as_the_engine_reads_them_whole(
         ("log", {"query": {"repo": "acme/web"}}),
         ("log", {"query": {"repo": 7}}),
         ("log", {"query": [{"repo": "acme/web"}]}),
+        ("log", {"query": {"repo": False}}),
+        ("log", {"query": {"repo": {"name": "acme/web"}}}),
         ("read", {}),
     ]
-    person = Person()
+    person, whole_call = Person(), {"rows": [1.5, None, {"force": False}], "note": ""}
+    approval = '[tools.export]\nrequires = ["files:read"]\napproval = { by = "files:write" }'
+    append(company_policies / "catalog.toml", approval)
     with Server(tmp_path / "service", "--policies", company_policies) as service:
         server = example(service, "zoe", "acme", "ops")
         async with connect(server, OLD, elicitation_callback=person) as client:
@@ -94,6 +99,8 @@ async def test_the_example_prunes_for_objects_as_the_engine_reads_them_whole(
                 )
                 expected = f"{tool} ran in acme" if whole else whole.refusal.message
                 assert text(await client.call_tool(tool, arguments)) == expected
+            assert "approval_required" in text(await client.call_tool("export", whole_call))
+            assert [json.loads(c.arguments_json) for c in waiting(service.client())] == [whole_call]
             assert text(await client.call_tool("erase", DRAFT)) == "erase ran in acme"
             person.action = "decline"
             assert "confirmation_required" in text(await client.call_tool("erase", DRAFT))

@@ -50,10 +50,13 @@ export async function guarded(
     let request: object = { ...actor, tool, pruned: true };
     verdict = await ask("CheckInvoke", request);
     if (["address_required", "object_required"].includes(verdict.refusal?.code)) {
-      // The refusal names the arguments that hold addresses and objects. No other value is sent.
-      const { arguments: addresses, selectors } = verdict.refusal;
+      // The refusal names the arguments that hold addresses and objects. No other value is sent,
+      // unless an approver may have to see the whole call.
+      const { arguments: addresses, selectors, allArguments } = verdict.refusal;
       const paths = [...addresses.map((name: string) => [name]), ...selectors.map(steps)];
-      request = { ...actor, tool, selectors, arguments: struct(args, paths) };
+      request = allArguments
+        ? { ...actor, tool, allArguments, arguments: whole(args).structValue }
+        : { ...actor, tool, selectors, exactBooleans: true, arguments: struct(args, paths) };
       verdict = await ask("CheckInvoke", request);
     }
     if (verdict.refusal?.code === "confirmation_required" && (await confirm(verdict.refusal.objects))) {
@@ -74,14 +77,23 @@ function struct(given: object, paths: string[][]): object {
   return { fields: Object.fromEntries(Object.entries(given).map(([key, held]) => [key, value(held, below(key))])) };
 }
 
-/** A google.protobuf.Value. False stands in for whatever no path ends at, and is never granted. */
+/** A google.protobuf.Value. False stands in where no path ends, and {} for what is misshapen where one does. */
 function value(given: unknown, paths: string[][]): object {
   if (given == null) return { nullValue: 0 };
   if (Array.isArray(given) && paths.length) return { listValue: { values: given.map((item) => value(item, paths)) } };
   if (typeof given === "object" && paths.some((path) => path.length)) return { structValue: struct(given, paths) };
   if (paths.every((path) => path.length)) return { boolValue: false };
+  return whole(typeof given === "object" ? {} : given);
+}
+
+/** A google.protobuf.Value with nothing left out. */
+function whole(given: unknown): { structValue?: object; [kind: string]: unknown } {
+  if (given == null) return { nullValue: 0 };
+  if (Array.isArray(given)) return { listValue: { values: given.map(whole) } };
   if (typeof given === "string") return { stringValue: given };
-  return typeof given === "number" ? { numberValue: given } : { boolValue: false };
+  if (typeof given === "number") return { numberValue: given };
+  if (typeof given === "boolean") return { boolValue: given };
+  return { structValue: { fields: Object.fromEntries(Object.entries(given).map(([key, held]) => [key, whole(held)])) } };
 }
 
 const failure = (text: string): CallToolResult => ({ isError: true, content: [{ type: "text", text }] });

@@ -15,6 +15,7 @@ from rolegate.common.profiles import known_as
 from rolegate.common.text import printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2, decisions_pb2
+from rolegate.v1.policy_pb2 import KIND_PERMISSION
 
 _HISTORY_COLUMNS = (
     "id", "time", "revision", "action", "workspace", "user", "change", "line",
@@ -116,7 +117,9 @@ def decisions(
     user: OnlyUser = "",
     app: Annotated[str, flag("--app APP", "Only this app.")] = "",
     key: Annotated[str, flag("--key-id ID", "Only the key with this id.")] = "",
-    tool: Annotated[str, flag("--tool NAME", "Only this tool, prompt or resource.")] = "",
+    tool: Annotated[
+        str, flag("--tool NAME", "Only this tool, prompt, resource or permission.")
+    ] = "",
     call: Annotated[str, flag("--call ID", "Show every check of the call with this id.")] = "",
     refused: Annotated[bool, flag("--refused", "Only calls that were refused.")] = False,
     since: Annotated[str, flag("--since TIME", f"Only from this time on. {_WHEN}")] = "",
@@ -177,7 +180,7 @@ def _decision_row(decision: decisions_pb2.LoggedDecision) -> list[str]:
         decision.workspace,
         decision.user,
         decision.key_id or decision.app,
-        decision.tool,
+        "can " * (decision.kind == KIND_PERMISSION) + decision.tool,
         verdict,
         "too many to keep" if decision.objects_omitted else ", ".join(objects),
         decision.call_id,

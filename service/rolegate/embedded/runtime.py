@@ -71,6 +71,7 @@ class Runtime:
                 log,
                 decision_log=decision_log,
                 needs_policy=needs_policy,
+                on_waiting=self._webhook.send if self._webhook else None,
             )
         except InvalidPolicy as error:
             message = f"the policy is invalid: {error}; `rolegate validate` lists every problem"

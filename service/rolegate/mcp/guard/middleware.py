@@ -217,7 +217,7 @@ class Guard:
             ctx = protocol.with_params(ctx, arguments=arguments)
         target = Target("tool", name, dict(arguments))
         if name not in lists.OWN_TOOLS:
-            return await self.call_tool(ctx, call_next, requester, target)
+            return await self.call(ctx, call_next, requester, target)
         checker = self._checker(ctx, call_next, requester)
         async with checker.reporting(target):
             schemas = ServedSchemas(self.drift, ctx, call_next)
@@ -229,7 +229,7 @@ class Guard:
                 result = await own_tools.switch(checker, target, schemas, self.changes)
             return self._with_envelope(ctx, result)
 
-    async def call_tool(
+    async def call(
         self, ctx: Context, call_next: CallNext, requester: Requester, target: Target
     ) -> Json:
         """Checks a call of a tool, prompt or resource, has it confirmed if need be, and runs it.
@@ -292,14 +292,14 @@ class Guard:
             await self._requester(ctx, named),
             Target("prompt", name, dict(arguments)),
         )
-        return await self.call_tool(ctx, call_next, requester, target)
+        return await self.call(ctx, call_next, requester, target)
 
     async def _use_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         requester = await self._requester(ctx)
         target = Target("resource", protocol.string_param(ctx, "uri"))
         if ctx.method == "resources/subscribe":
             call_next = filtering_updates(self.client, requester, call_next)
-        result = await self.call_tool(ctx, call_next, requester, target)
+        result = await self.call(ctx, call_next, requester, target)
         return uncacheable(ctx, result) if "contents" in result else result
 
     async def _listen(self, ctx: Context, call_next: CallNext) -> HandlerResult:

@@ -24,7 +24,7 @@ from mcp.types import INVALID_PARAMS
 
 from rolegate.client import InvalidRequest
 from rolegate.common.uri_templates import entry_for
-from rolegate.mcp._failures import REFUSED, unknown_tool
+from rolegate.mcp._failures import REFUSED, is_permitted, unknown_tool
 from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
 from rolegate.mcp.guard.protocol import Context, Json, session_of
@@ -250,7 +250,7 @@ class Naming:
                 )
             except InvalidRequest:
                 return "invalid_request"
-            return found.refusal.code if found.refusal else ""
+            return found.refusal.code if found.refusal and not is_permitted(found) else ""
 
         names = [server.prefix + given for server in view.servers.values()]
         codes = dict(zip(names, await asyncio.gather(*map(refusal_code, names)), strict=True))

@@ -110,7 +110,7 @@ class Proxy:
         self._guard = guard = Guard(
             self._requesters, lambda ctx: handshake.server_info(view_of(ctx))
         )
-        guard.serves, guard.on_list = relay.serves, _note_allowed
+        guard.serves, guard.vet, guard.on_list = relay.serves, relay.vet, _note_allowed
         guard.shown_name = lambda ctx, name: shown_name(view_of(ctx), name)
         guard.drift.lookup, guard.drift.fetch = relay.known_schema, relay.fetch_schema
         self._named = Naming(self._requesters, cast(Handle, partial(guard, call_next=relay)))
@@ -184,7 +184,7 @@ class Proxy:
                 view, params = route.view, cast(Json, ctx.params)
                 target = Target("tool", view.name, params["arguments"])
                 ctx.lifespan_context, ctx.params = view, params | {"name": view.name}
-                result = await self._guard.call_tool(ctx, self._relay.call, route.requester, target)
+                result = await self._guard.call(ctx, self._relay.call, route.requester, target)
             else:
                 ctx.lifespan_context = view = self._view(ctx)
                 result = await self._answer(ctx, view)

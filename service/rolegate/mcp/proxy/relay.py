@@ -5,11 +5,11 @@ Names here are the catalog's.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 from mcp import MCPError, types
 from mcp.server.request_state import RequestStateBoundary
@@ -19,7 +19,7 @@ from mcp.types.methods import INPUT_REQUIRED_METHODS
 from rolegate.client import RolegateError
 from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused, unknown_tool
 from rolegate.mcp._time_shares import current_person, has_company
-from rolegate.mcp.guard.call import rechecker
+from rolegate.mcp.guard.call import Target, given_arguments, rechecker
 from rolegate.mcp.guard.lists import LISTS, allowed_lists
 from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver
@@ -79,12 +79,7 @@ class Relay:
         view, method, params = ctx.lifespan_context, ctx.method, ctx.params or {}
         if "requestState" in params and not unsealed:
             return cast(Json, await self._sealing(ctx, partial(self.call, unsealed=True)))
-        if method == "resources/read":
-            server, name = _route(view, params["uri"])
-            checked: Json = {"uri": name}
-        else:
-            server, name = _route(view, params["name"])
-            checked = {"name": name, "arguments": params.get("arguments") or {}}
+        server, name, checked = _rebuilt(view, method, params)
         if server.settings.pooling is None and not placed and has_company():
             place = server.places.of(current_person(), MOST_SHARED_CALLS)
             has_to_wait = place.locked()
@@ -106,29 +101,13 @@ class Relay:
             if session is None or session.is_dropped or server.settings.auth:
                 session = view.session = await server.lease(downstream)
             with session:
-                page, locked = None, server.reader.lock is not None
-                if method == "tools/call" or (locked and method == "prompts/get"):
-                    section = "tools" if method == "tools/call" else "prompts"
-                    known = session.definitions[section]
-                    # While a call is paused, the upstream may not answer a request for its list.
-                    if state in session.paused or (known.is_recent if locked else known.knows)(
-                        name
-                    ):
-                        page = known.pages.get(name)
-                    else:
-                        page = await _find(
-                            server, session, section, name, downstream, recent=locked
-                        )
-                        await check()
-                if page and name in page.changed:
-                    raise _changed(server, name)
-                schema = (
-                    page.by_name[name]["inputSchema"]
-                    if page and name in page.with_headers
-                    else None
+                page, has_waited = await _accepted_page(
+                    server, session, method, name, downstream, paused=state in session.paused
                 )
-                if schema and downstream.modern:
-                    _check_param_headers(ctx, schema, checked["arguments"])
+                if has_waited:
+                    await check()
+                if (schema := _header_schema(page, name)) and downstream.modern:
+                    _check_param_headers(ctx, schema, given_arguments())
                 level = downstream.log_level(ctx)
                 request = Request(
                     method,
@@ -149,6 +128,20 @@ class Relay:
         if "requestState" in result and not unsealed:  # a call's first round asks for input
             return cast(Json, await self._sealing(ctx, lambda _: asyncio.sleep(0, result)))
         return result
+
+    async def vet(self, ctx: Context, target: Target) -> None:
+        """Makes the tests of `call` beforehand, so that a call which fails one uses nothing up."""
+        if ctx.method not in INPUT_REQUIRED_METHODS:
+            return
+        params = {**(ctx.params or {}), "arguments": target.arguments}
+        server, name, checked = _rebuilt(view_of(ctx), ctx.method, params)
+        await server.protection.check_call(ctx.method, checked)
+        downstream = self._downstream(ctx, server)
+        with _as_failure(server), await server.lease(downstream) as session:
+            await session.upstream.connection()
+            page, _ = await _accepted_page(server, session, ctx.method, name, downstream)
+        if downstream.modern and (schema := _header_schema(page, name)):
+            _check_param_headers(ctx, schema, (ctx.params or {}).get("arguments") or {})
 
     async def serves(self, ctx: Context, tool: str) -> bool:
         """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""
@@ -308,6 +301,45 @@ def _route(view: View, name: str) -> tuple[Server, str]:
     return view.server, name.removeprefix(view.server.prefix)
 
 
+def _rebuilt(view: View, method: str, params: Mapping[str, Any]) -> tuple[Server, str, Json]:
+    """Returns a call's server, its name there, and the params to send."""
+    if method == "resources/read":
+        server, uri = _route(view, params["uri"])
+        return server, uri, {"uri": uri}
+    server, name = _route(view, params["name"])
+    return server, name, {"name": name, "arguments": params.get("arguments") or {}}
+
+
+async def _accepted_page(
+    server: Server,
+    session: CallerSession,
+    method: str,
+    name: str,
+    downstream: Downstream,
+    *,
+    paused: bool = False,
+) -> tuple[Page | None, bool]:
+    """Returns an entry's page, and whether it had to ask. Raises Refused if the entry changed."""
+    locked = server.reader.lock is not None
+    if not (method == "tools/call" or (locked and method == "prompts/get")):
+        return None, False
+    section = "tools" if method == "tools/call" else "prompts"
+    known = session.definitions[section]
+    # While a call is paused, the upstream may not answer a request for its list.
+    if must_ask := not (paused or (known.is_recent if locked else known.knows)(name)):
+        page = await _find(server, session, section, name, downstream, recent=locked)
+    else:
+        page = known.pages.get(name)
+    if page and name in page.changed:
+        raise _changed(server, name)
+    return page, must_ask
+
+
+def _header_schema(page: Page | None, name: str) -> Json | None:
+    """Returns the tool's schema, if it puts arguments in headers."""
+    return page.by_name[name]["inputSchema"] if page and name in page.with_headers else None
+
+
 async def _find(
     server: Server,
     session: CallerSession,
@@ -345,7 +377,7 @@ def changed(name: str) -> Refused:
     return refused("tool_changed", sentence)
 
 
-def _check_param_headers(ctx: Context, schema: Json, arguments: Json) -> None:
+def _check_param_headers(ctx: Context, schema: Json, arguments: Mapping[str, Any]) -> None:
     """Rejects Mcp-Param headers that differ from the body, since a balancer may route by them."""
     if ctx.request is None:
         return

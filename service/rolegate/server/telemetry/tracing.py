@@ -70,7 +70,10 @@ def _attributes(policy: PolicyView, outcome: Outcome) -> dict[str, str | bool]:
         "rolegate.allowed": outcome.allowed,
         "rolegate.workspace": request.workspace,
     }
-    if request.name in policy.catalog.tools:
+    if request.kind == "permission":
+        if outcome.entry:
+            found["rolegate.permission"] = request.name
+    elif request.name in policy.catalog.tools:
         found["rolegate.tool"] = request.name
     if outcome.refusal is not None:
         found["rolegate.code"] = outcome.refusal.code

@@ -229,8 +229,8 @@ async def test_the_number_that_the_proxy_forwards_is_the_one_that_was_checked(en
     async def forwarded(written):
         message = b'{"jsonrpc": "2.0", "id": 1, "method": "m", "params": {"amount": %s}}'
         arguments = wire.parse(message % written).params
-        if await engine.check(MINA, "acme", "pay", arguments):
-            return wire.encode(arguments["amount"])
+        decision = await engine.check(MINA, "acme", "pay", arguments)
+        return wire.encode(arguments["amount"]) if decision else None
 
     assert await forwarded(b"500.00000000000000001") == await forwarded(b"5e2") == b"500.0"
     for doubtful in (b"499.9999999999999", b"1e400", b"NaN", b"9" * 30, b"-1"):

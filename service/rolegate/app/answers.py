@@ -16,6 +16,8 @@ from rolegate.model.decision import Decision
 from rolegate.model.request import ObjectAccess
 from rolegate.v1 import policy_pb2 as pb
 
+_METERED_CODES = ("approval_required", "approval_denied", "rate_limited")
+
 
 def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvokeResponse:
     """Fills in `response`, which may be one result of a batch."""
@@ -27,10 +29,12 @@ def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvok
     response.revision = decision.revision
     if request.empty and request.drops_empty:
         response.empty_selectors.extend(request.empty)
-    if request.preliminary:
-        response.preliminary = True
-    if decision.refusal is not None:
-        messages.write_refusal(response.refusal, decision.refusal)
+    entry, refusal = decision.entry, decision.refusal
+    if entry and (entry.rates or entry.approval):
+        response.preliminary = request.preliminary
+        response.metered = refusal is None or refusal.code in _METERED_CODES
+    if refusal is not None:
+        messages.write_refusal(response.refusal, refusal)
     return response
 
 

@@ -117,9 +117,7 @@ def decisions(
     user: OnlyUser = "",
     app: Annotated[str, flag("--app APP", "Only this app.")] = "",
     key: Annotated[str, flag("--key-id ID", "Only the key with this id.")] = "",
-    tool: Annotated[
-        str, flag("--tool NAME", "Only this tool, prompt, resource or permission.")
-    ] = "",
+    tool: Annotated[str, flag("--tool NAME", "Only this tool, other entry or permission.")] = "",
     call: Annotated[str, flag("--call ID", "Show every check of the call with this id.")] = "",
     refused: Annotated[bool, flag("--refused", "Only calls that were refused.")] = False,
     since: Annotated[str, flag("--since TIME", f"Only from this time on. {_WHEN}")] = "",

@@ -134,7 +134,7 @@ class AsyncClient(AsyncMethods):
         self._credentials = _channel.credentials(target, tls, unsafe_plaintext)
         self._timeout = timeout
         self._use_stream = stream
-        self._streams: dict[bool, CheckStream] = {}
+        self._streams: dict[str, CheckStream] = {}
         self._down = False
         self._connecting: asyncio.Task[None] | None = None
         self._connected = asyncio.Event()
@@ -197,16 +197,21 @@ class AsyncClient(AsyncMethods):
     async def _decide(self, check: Check, timeout: float | None) -> Decision:
         deadline = self._deadline(timeout)
         request = self._bindings.request(check)
-        # Checks of keys and apps wait for the database, so they have a stream of their own, on
-        # which they cannot delay or fail the checks of plain users.
-        keyed = bool(check.caller.token or check.caller.app)
+        # A stream is answered in order. Checks of keys and apps wait to read the database, and those
+        # of tools with a limit wait to write to it, so each have a stream on which they cannot
+        # delay or fail the others.
+        lane = "keys" if check.caller.token or check.caller.app else "users"
+        if was_metered := self._bindings.is_metered(request):
+            lane = "metered"
         while True:
-            response = await self._ask(request, deadline, keyed)
+            response = await self._ask(request, deadline, lane)
+            if response.metered or (was_metered and response.allowed):
+                self._bindings.note_metered(request.kind, request.tool, response.metered)
             if not self._bindings.amend(request, response, check.arguments):
                 return read_decision(response)
 
     async def _ask(
-        self, request: pb.CheckInvokeRequest, deadline: float, keyed: bool
+        self, request: pb.CheckInvokeRequest, deadline: float, lane: str
     ) -> pb.CheckInvokeResponse:
         if not self._use_stream:
             seconds = _seconds_left(deadline)
@@ -215,11 +220,11 @@ class AsyncClient(AsyncMethods):
             await self._await_connection(deadline)
         channel = self._channel
         while True:
-            stream = self._streams.get(keyed)
+            stream = self._streams.get(lane)
             if stream is None or stream.retired:
                 open_call = partial(self.policy.StreamCheckInvoke, metadata=self._metadata)
                 stream = CheckStream(open_call, self._timeout, self._mark_down)
-                self._streams[keyed] = stream
+                self._streams[lane] = stream
             if (response := await stream.check(request, deadline)) is not None:
                 return response
             self._require_open(channel)

@@ -184,6 +184,17 @@ class Bindings:
 
     def __init__(self) -> None:
         self._bound: dict[tuple[int, str], _Bound] = {}
+        self._metered: set[tuple[int, str]] = set()
+
+    def is_metered(self, request: pb.CheckInvokeRequest) -> bool:
+        """Returns whether the tool had a limit or an approval when the client last heard of it."""
+        return bool(self._metered) and _entry_key(request.kind, request.tool) in self._metered
+
+    def note_metered(self, kind: int, tool: str, metered: bool) -> None:
+        if not metered:
+            self._metered.discard((kind, tool))
+        elif len(self._metered) < _MAX_REMEMBERED:
+            self._metered.add(_entry_key(kind, tool))
 
     def request(self, check: Check) -> pb.CheckInvokeRequest:
         try:
@@ -251,6 +262,9 @@ class Bindings:
             for entry in entries:
                 needs = entry.address_arguments, entry.selectors, entry.approval
                 self._remember(KIND_NUMBERS[kind], entry.name, *needs)
+                self.note_metered(
+                    KIND_NUMBERS[kind], entry.name, bool(entry.limits or entry.approval)
+                )
 
     def _remember(
         self,
@@ -264,6 +278,11 @@ class Bindings:
             self._bound.clear()
         bound = self._bound[kind, tool] = _bound(tuple(addresses), tuple(selectors), approval)
         return bound
+
+
+def _entry_key(kind: int, name: str) -> tuple[int, str]:
+    """Takes all resources as one, since a URI does not tell which entry it belongs to."""
+    return kind, "" if kind == pb.KIND_RESOURCE else name
 
 
 def describe(request_type: type[_About], caller: Caller, workspace: str, **fields: Any) -> _About:

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from rolegate.common.selectors import Step, parse
 
 ANY_KEY = "*"  # stands for the keys of a map, which the caller chooses
+_VALUE_TYPES = ("string", "integer", "number", "boolean")
 
 Schema = dict[str, Any]
 
@@ -65,7 +66,7 @@ class Shape:
 
     @property
     def holds_value(self) -> bool:
-        return self.is_unknown or not self.types.isdisjoint(("string", "integer", "number"))
+        return self.is_unknown or not self.types.isdisjoint(_VALUE_TYPES)
 
     @property
     def is_free_form(self) -> bool:

@@ -27,6 +27,7 @@ _TIMEOUT = 10.0  # seconds of silence that end an attempt
 _PAUSES = (1.0, 5.0, 20.0)  # seconds before each further attempt
 _LAST_WAIT = 2.0  # seconds for queued messages to go out at shutdown
 _LEAST_KEY = 24  # bytes, as the standard requires
+_LOST, _STOPPING = "webhook not delivered", "rolegate is stopping"
 
 # Chats differ in their markup, and most make links of bare host names, so escaping is not enough.
 # Each sign gives way to one that looks like it: its full-width form or, for any dot, a middle dot.
@@ -93,13 +94,14 @@ class WebhookSender:
         """Queues a message, and returns at once. Any thread may call it."""
         body = json.dumps(_message(call, self._webhook.console_url)).encode()
         with self._changed:
-            if has_room := len(self._queue) < _MOST_QUEUED:
+            if accepted := len(self._queue) < _MOST_QUEUED and not self._closed:
                 self._queue.append((call.id, body))
                 self._changed.notify()
                 if self._thread.ident is None:
                     self._thread.start()
-        if not has_room:
-            self._log.error("webhook not delivered", call=call.id, cause="too many are queued")
+        if not accepted:
+            cause = _STOPPING if self._closed else "too many are queued"
+            self._log.error(_LOST, call=call.id, cause=cause)
 
     def close(self) -> None:
         """Waits briefly for the queued messages, each of which gets one more attempt."""
@@ -112,7 +114,7 @@ class WebhookSender:
             lost = len(self._queue)
             self._queue.clear()
         if lost:
-            self._log.error("webhook not delivered", count=lost, cause="rolegate is stopping")
+            self._log.error(_LOST, count=lost, cause=_STOPPING)
 
     def _run(self) -> None:
         while True:
@@ -142,7 +144,7 @@ class WebhookSender:
                 if pause is None or self._closed:
                     break
                 self._changed.wait_for(lambda: self._closed, pause)
-        self._log.error("webhook not delivered", call=call_id, cause=cause)
+        self._log.error(_LOST, call=call_id, cause=cause)
 
     def _post(self, call_id: str, body: bytes) -> int:
         now = datetime.now(UTC)

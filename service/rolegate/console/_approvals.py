@@ -3,9 +3,12 @@
 It needs no admin task. The service lists only the calls that the person may decide, and their own.
 """
 
+import asyncio
+import html
 import re
+from collections.abc import Sequence
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 from starlette.responses import Response
 
 from rolegate.client import RolegateError
@@ -14,25 +17,27 @@ from rolegate.console import _words
 from rolegate.console._forms import STATUSES, text
 from rolegate.console._screen import PAGE, Screen
 from rolegate.pages.serving import Form, PageError
-from rolegate.v1.waiting_call_pb2 import ListWaitingCallsResponse
+from rolegate.v1.waiting_call_pb2 import WaitingCall
 
-_ESCAPE_OR_QUOTE = re.compile(r'((?:\\u[0-9a-f]{4})++|\\.|")')
+_STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)"')
+_ESCAPE = re.compile(r"(?:\\u[0-9a-f]{4})++|\\.")
 
 
 class ApprovalsPage:
     async def show(self, screen: Screen, status: int = 200, typed: Form | None = None) -> Response:
         paging = screen.paging()
         listed = await screen.search("ListWaitingCalls", page_size=PAGE, page_token=paging.token)
+        calls = paging.note(listed).calls if listed else []
         return screen.render(
             "approvals.html",
             status,
-            calls=paging.note(listed or ListWaitingCallsResponse()).calls,
+            calls=calls,
             paging=paging,
             typed=typed or Form(),
             labels=await screen.labels(),
-            arguments_of=shown_arguments,
+            # In a thread, since in the gateway tool calls share this event loop.
+            arguments_of=await asyncio.to_thread(_marked_arguments, calls),
             visible=visible,
-            marked=_marked,
         )
 
     async def submit(self, screen: Screen, form: Form) -> Response:
@@ -57,18 +62,22 @@ class ApprovalsPage:
         return screen.done(screen.url("approvals"), notice)
 
 
+def _marked_arguments(calls: Sequence[WaitingCall]) -> dict[str, list[tuple[Markup, Markup]]]:
+    return {
+        call.id: [
+            (_marked(name), _marked(value)) for name, value in shown_arguments(call.arguments_json)
+        ]
+        for call in calls
+    }
+
+
 def _marked(json_text: str) -> Markup:
     """Makes the escapes stand out, and keeps right-to-left text from leaving its string."""
-    parts, in_string = [], False
-    for part in _ESCAPE_OR_QUOTE.split(json_text):
-        if part == '"':
-            in_string = not in_string
-            parts.append(Markup('"<bdi dir="ltr">') if in_string else Markup('</bdi>"'))
-        elif part.startswith("\\u"):
-            parts.append(Markup("<mark>{}</mark>").format(part))
-        elif part.startswith("\\"):
-            end = "\n" if part == "\\n" else ""
-            parts.append(Markup('<mark class="escape">{}</mark>{}').format(part, end))
-        else:
-            parts.append(escape(part))
-    return Markup().join(parts)
+    markup = _STRING.sub(r'"<bdi dir="ltr">\1</bdi>"', html.escape(json_text, quote=False))
+    return Markup(_ESCAPE.sub(_mark, markup))  # noqa: S704
+
+
+def _mark(escape: re.Match[str]) -> str:
+    if escape[0][1] == "u":
+        return f"<mark>{escape[0]}</mark>"
+    return f'<mark class="escape">{escape[0]}</mark>' + "\n" * (escape[0] == r"\n")

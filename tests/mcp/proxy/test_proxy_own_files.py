@@ -145,3 +145,14 @@ async def test_a_dry_run_that_asks_a_service_protects_the_files_of_both(serve, t
                 assert await outcome(rita, "read_file", {"path": str(path)}) == REFUSED, path
             assert await outcome(rita, "read_file", {"path": f"{tmp_path}/notes"}) == "done"
     assert len(backend.read("tools/call")) == 1
+
+
+async def test_a_relative_path_does_not_lead_there_from_the_servers_folder(home):
+    policies = files.write(home / "policy", files.CATALOG.replace('"path"', '"relative-path"'), "")
+    (vault := home / "vault").mkdir()
+    (vault / "shortcut").symlink_to(policies)
+    async with protecting(policies, str(vault)) as protection:
+        assert await passes(protection, "read_file", path="./Notes/a.md")
+        assert await passes(protection, "list_directory", path=".")
+        assert not await passes(protection, "read_file", path="shortcut/roles.csv")
+        assert not await passes(protection, "read_file", path="policy/roles.csv")

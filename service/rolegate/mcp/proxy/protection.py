@@ -162,10 +162,19 @@ class Protection:
         """
         for text, shallow in bound.items():
             with suppress(ValueError):
-                resolved = _locations(text, self._source)
+                resolved = self._bound_locations(text)
                 if any(self._protected.is_reached(path, shallow=shallow) for path in resolved):
                     return text
         return next((t for t in others if self._seems_to_reach(t, or_above=others[t])), None)
+
+    def _bound_locations(self, text: str) -> Iterator[str]:
+        """A relative path may start in a folder that the command names, or in an unknown one."""
+        yield from _locations(text, self._source)
+        for form in _forms(text):
+            if form and not os.path.isabs(form):
+                yield form
+                for folder in filter(os.path.isdir, self._named):
+                    yield from _with_target(os.path.join(folder, form))
 
     def _seems_to_reach(self, text: str, *, or_above: bool) -> bool:
         """Checks an unbound text. Most are not paths, so wildcards and a lone "/" are ignored."""

@@ -8,6 +8,7 @@ import pytest
 from rolegate.decision.decide import decide
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.callers import Caller
+from rolegate.model.objects import TYPES
 from rolegate.model.request import Request
 from rolegate.store.files.folder import read_folder
 from tests.cli.in_process import run
@@ -127,6 +128,38 @@ TOOLS = {
         ),
         {"path": W},
     ),
+    "refund": (
+        record("amount_in_cents", amount_in_cents={"type": "integer"}, count={"type": "integer"}),
+        {"amount_in_cents": "amount:write"},
+    ),
+    "read_offers": (record(max_price={"type": "number"}, force={"type": "boolean"}), {}),
+    "push": (
+        record(force={"type": "boolean", "default": False}, quiet={"type": "boolean"}),
+        {"force?": "force:write"},
+        "Grant force as false",
+    ),
+    "send_to_many": (
+        record("to", to=text(description="Addresses, separated by commas."), cc=TEXT),
+        {"to": "recipients:write", "cc?": "recipients:write"},
+    ),
+    "spellings": (
+        whole(
+            note_path=text(description="Relative to the vault's root."),
+            any_path=text(description="Relative or absolute, such as C:\\a or /home/a."),
+            pc_path=text(examples=["D:\\Work\\a.txt"]),
+            mac_path=text(description="A path on macOS."),
+            uri=text(description="A file:// URI."),
+            any_uri=text(description="An https: or file: URI."),
+        ),
+        {
+            "note_path": "relative-file:write",
+            "any_path": W,
+            "pc_path": "windows-file:write",
+            "mac_path": "macos-file:write",
+            "uri": "file-uri:write",
+            "any_uri": "site:write",
+        },
+    ),
     "huge": (whole(path=TEXT, rest=ref("n0")) | HUGE, {"path": W}, "too large"),
 }
 
@@ -180,6 +213,12 @@ def test_a_tools_bindings_are_drafted_as_comments(draft, name):
     assert all(note in comment for note, comment in zip(notes, comments, strict=True))
 
 
+def test_each_spelling_gets_its_type(draft):
+    types = {kind: type_.name for kind, type_ in read_catalog(uncommented(draft)).objects.items()}
+    assert set(types.values()) == TYPES.keys()
+    assert (types["amount"], types["force"]) == ("number", "name")
+
+
 def test_prompts_and_templates_are_bound_for_reading(draft):
     catalog = read_catalog(uncommented(draft))
     assert bindings(catalog.prompts["sum"]) == {"url?": "site:read"}
@@ -226,7 +265,7 @@ def test_drift_finds_selectors_that_match_nothing_and_arguments_that_nothing_bin
         "no_longer_a_list": (whole(files=whole(path=TEXT)), '"files[].path"'),
         "free_form": (whole(options={"type": "object"}), '"options.path"'),
         "deep": (whole(root=ref("Node")) | NODE, '"root.children?[].children?[].path"'),
-        "gained": (record(path=TEXT, backup_path=TEXT), "path"),
+        "gained": (record(path=TEXT, backup_path=TEXT, fee={"type": "number"}), "path"),
         "reviewed": (record(path=TEXT, backup_path=TEXT), "path"),
     }
     catalog = 'groups = true\n[permissions]\nw = "W"\n[objects]\nfile = "path"\n'

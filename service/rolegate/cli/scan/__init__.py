@@ -56,9 +56,9 @@ def scan(
     """It starts the server and lists its tools, prompts and resources, but calls none of them.
 
     In the draft, tools require PREFIX:write, and prompts and resources require PREFIX:read.
-    Comments suggest which arguments hold senders, recipients, paths, URLs and names, and point out
-    what would stay unchecked. A suggestion checks nothing until you uncomment it. Scan can miss an
-    argument, so read each tool's schema too.
+    Comments suggest which arguments hold senders, recipients, paths, URLs, names, amounts and flags
+    such as force, and the type of each. They also point out what would stay unchecked. A suggestion
+    checks nothing until you uncomment it. Scan can miss an argument, so read each schema too.
 
     --into keeps the catalog's entries and comments. The first time, it adds the two permissions,
     which only a role with * holds. If the catalog already has either one, new entries are added as
@@ -74,7 +74,8 @@ def scan(
                       If that was renamed, the new one goes unchecked.
     argument_unbound  An argument looks like an object, but is not bound.
                       Bind it, or write `# Not bound: "cc?"` in the entry.
-                      Without [objects], only senders are reported.
+                      Without [objects], only senders are reported. Amounts
+                      and flags are reported once a kind exists for them.
     writes            The tool says that it writes, but it is public or
                       needs only read_only permissions.
     partial           The server gave only part of a list.

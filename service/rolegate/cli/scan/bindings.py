@@ -19,9 +19,15 @@ from rolegate.model.objects import ADDRESS
 
 FILE, RECIPIENT, SITE, REPO, OWNER = "file", "recipient", "site", "repo", "owner"
 _NAMED = (REPO, "account", "bucket", "channel", "database", "project")
-TYPE_OF = {FILE: "path", RECIPIENT: "address", SITE: "url"} | dict.fromkeys(
-    (*_NAMED, OWNER), "name"
-)
+AMOUNT = "amount"
+FLAGS = ("force", "overwrite", "permanent")  # booleans that make a call harder to undo
+TYPE_OF = {FILE: "path", RECIPIENT: "address", SITE: "url", AMOUNT: "number"}
+TYPE_OF |= dict.fromkeys((*_NAMED, OWNER, *FLAGS), "name")
+# A kind for each other spelling, since one catalog may have servers that differ.
+_RECIPIENTS, _RELATIVE, _URI = "recipients", "relative-file", "file-uri"
+_WINDOWS, _MACOS = "windows-file", "macos-file"
+TYPE_OF |= {_RECIPIENTS: "address-list", _RELATIVE: "relative-path", _URI: "file-uri"}
+TYPE_OF |= {_WINDOWS: "windows-path", _MACOS: "macos-path"}
 
 _SAME = {
     "addresses": "address",
@@ -31,6 +37,7 @@ _SAME = {
     "subdirectories": "subdirectory",
     "repositories": REPO,
     "repository": REPO,
+    "permanently": "permanent",
 }
 
 _FORMATS = {
@@ -50,6 +57,15 @@ _MAYBE_PATH = {"source", "src", "destination", "dest", "dst", "target", "from", 
 _ABOUT_MAIL = _EMAIL | {"send", "reply", "forward", "draft", "subject", "cc", "imap", "mailbox"}
 _ABOUT_FILES = {"file", "directory", "folder", "path"}
 _ON_THE_SURFACE = {("list", "directory"), ("create", "directory"), ("file", "info")}
+_AMOUNTS = {"amount", "price", "total", "cost", "budget", "fee"}
+_UNITS = {"cent", "usd", "eur", "in", "minor", "unit"}  # as in amount_in_cents
+_SEPARATED = re.compile(r"(?:comma|semicolon)s?\b", re.IGNORECASE).search
+_FILE_URI = re.compile(r"\bfile:(?:/|,| or\b| UR[IL])|\bfile UR[IL]", re.IGNORECASE).search
+_SYSTEMS = {
+    _WINDOWS: re.compile(r"\b[A-Za-z]:[\\/](?!/)|\bWindows\b").search,
+    _MACOS: re.compile(r"\bmac ?OS\b", re.IGNORECASE).search,
+    FILE: re.compile(r"\b(?:Linux|POSIX|Unix)\b|(?<![\w:/])/(?:home|tmp|srv|var|path)/").search,
+}
 _GOES_DOWN = {"recursive", "recursively", "subdirectory", "subfolder", "depth"}
 
 # A comment in an entry that starts with this marks the quoted arguments as unbound on purpose, so
@@ -69,7 +85,7 @@ class Guesser:
     def __init__(self, name: str, description: str, fields: Sequence[Field]) -> None:
         keys = set(words(" ".join(field.keys[-1] for field in fields)))
         named, described = set(words(name)), set(words(description))
-        self.beside_repo = REPO in keys
+        self.beside_repo, self._description = REPO in keys, description
         # Trust the name over the description, since a file tool's may mention email.
         self._mail = bool((named | keys) & _ABOUT_MAIL) or (
             not named & _ABOUT_FILES and bool(described & _EMAIL)
@@ -80,6 +96,10 @@ class Guesser:
         self.depth: Depth = "shallow" if on_the_surface else "unknown"
         if (keys | described) & _GOES_DOWN:
             self.depth = "deep"
+        # One argument's word goes for the others, so that `to` and `cc` share their grants.
+        self._lists_recipients = any(
+            _SEPARATED(field.description) and self.kind(field) == RECIPIENT for field in fields
+        )
 
     def kind(self, field: Field) -> str | None:
         shape = field.shape
@@ -91,9 +111,31 @@ class Guesser:
             return _party(field) or RECIPIENT
         if form in _FORMATS:
             return _FORMATS[form]
+        if "boolean" in shape.types:
+            return next((flag for flag in FLAGS if flag in name), None)
+        if _AMOUNTS.intersection([word for word in name if word not in _UNITS][-1:]):
+            return AMOUNT
         if "string" not in shape.types and not shape.is_unknown:
             return self._named(name) if name[-1] == "id" else None
         return self._address(field, name) or self._location(field, name) or self._named(name)
+
+    def spelled(self, kind: str, field: Field) -> str:
+        """Returns the kind whose type fits the way in which the field is described."""
+        own = f"{field.description} {field.default or ''} {field.shape.said('examples')}"
+        said = f"{own} {self._description}"
+        if kind == RECIPIENT:
+            return _RECIPIENTS if self._lists_recipients else kind
+        if kind in (FILE, SITE) and _FILE_URI(said) and "http" not in said.lower():
+            return _URI
+        if kind != FILE:
+            return kind
+        for text in (own, self._description):
+            if found := {"relative", "absolute"}.intersection(words(text)):
+                if found == {"relative"}:
+                    return _RELATIVE
+                break
+        systems = [system for system, is_named in _SYSTEMS.items() if is_named(said)]
+        return systems[0] if len(systems) == 1 else kind
 
     def _address(self, field: Field, name: list[str]) -> str | None:
         said, whole = set(words(field.description)), "".join(name)
@@ -143,6 +185,7 @@ class Guess:
     field: Field
     kind: str
     access: Access
+    spelled: str  # the kind to suggest, which has the type for this field's spelling
 
     @property
     def is_literal(self) -> bool:
@@ -166,7 +209,8 @@ class BindingDraft:
             if any(other.field.steps == field.steps for other in self.guesses):
                 continue
             attached = sends and kind == FILE and "attachment" in words(" ".join(field.keys))
-            guess = Guess(field, kind, READ if self._reads or attached else WRITE)
+            spelled = kind if entry.kind == "resource" else self._guesser.spelled(kind, field)
+            guess = Guess(field, kind, READ if self._reads or attached else WRITE, spelled)
             self.guesses.append(guess)
             if why := self._obstacle(guess):
                 self._unbound.append(f"{NOT_BOUND} {string(field.selector)}, since {why}.")
@@ -174,11 +218,11 @@ class BindingDraft:
                 self.bound.append(guess)
 
     def comments(self, kinds: Mapping[str, str]) -> Iterator[str]:
-        """Yields the comment lines. `kinds` maps each guessed kind to its name in the catalog."""
+        """Yields the comment lines. `kinds` maps each suggested kind to its name in the catalog."""
         depth = self._guesser.depth
         addresses = {g.field.selector: g.access for g in self.bound if g.is_literal}
         objects = {
-            guess.field.selector: f"{kinds.get(guess.kind, guess.kind)}:{guess.access}"
+            guess.field.selector: f"{kinds.get(guess.spelled, guess.kind)}:{guess.access}"
             + (f":{depth}" if guess.kind == FILE and depth != "unknown" else "")
             for guess in self.bound
             if not guess.is_literal
@@ -189,11 +233,13 @@ class BindingDraft:
         yield from map(comment, [*self._cautions(), *self._unbound])
 
     def _kind(self, field: Field) -> str | None:
+        kind = self._guesser.kind(field)
+        if self._reads and kind in (AMOUNT, *FLAGS):  # a filter, or a refresh
+            return None
         if self._entry.kind != "resource":
-            return self._guesser.kind(field)
+            return kind
         if f"{{+{field.keys[0]}}}" in self._entry.name:
             return FILE
-        kind = self._guesser.kind(field)
         return None if kind in (FILE, SITE) else kind  # one segment of a URI holds neither
 
     def _obstacle(self, guess: Guess) -> str | None:
@@ -215,8 +261,10 @@ class BindingDraft:
             if default := _default(guess):
                 yield f'Without {name} the server {default}, unchecked. Drop the "?" to require it.'
             is_repo = "repo" in words(field.keys[-1])
-            if guess.kind == FILE and self._guesser.beside_repo and not is_repo:
-                yield f"{name} may be relative to the repository, but only absolute paths pass."
+            if guess.spelled == FILE and self._guesser.beside_repo and not is_repo:
+                yield f"{name} may be relative to the repository. If so, use a relative-path kind."
+            if guess.kind in FLAGS:
+                yield f"Grant {guess.kind} as false to everyone, and as true to those who need it."
         for field, above in self._fields.circular:
             if any(g.field.keys[: len(above.keys)] == above.keys for g in self.guesses):
                 yield f"{quoted(field.selector)} nests without end, and nothing in it is checked."
@@ -247,6 +295,8 @@ def _default(guess: Guess) -> str | None:
     field = guess.field
     if field.default:
         return f"uses {printable(json.dumps(field.default, ensure_ascii=False), 80)}"
+    if guess.kind in FLAGS:
+        return None
     said = {"default", "omit", "omitted"}.intersection(words(field.description))
     in_a_list = field.parent and field.parent.shape.items is field.shape
     # An absent recipient or list means none. An absent sender or folder means the server's default.

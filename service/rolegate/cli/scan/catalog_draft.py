@@ -66,7 +66,7 @@ class Drafter:
             return comment(f"Closed, since no catalog can name this {entry.kind}: {why}")
         own = [f"# {line}" for line in own] if commented else own
         bindings = BindingDraft(entry)
-        named = {g.kind: self._name_of(g.kind) for g in bindings.bound if g.kind in TYPE_OF}
+        named = {g.spelled: self._name_of(g.spelled) for g in bindings.bound if g.kind in TYPE_OF}
         return "".join([*_notes(entry), *own, *bindings.comments(named)])
 
     def _name_of(self, guessed: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from rolegate.cli.scan.bindings import NOT_BOUND, BindingDraft
+from rolegate.cli.scan.bindings import AMOUNT, FLAGS, NOT_BOUND, BindingDraft
 from rolegate.cli.scan.listing import ListedEntry
 from rolegate.cli.shared.output import out, print_json, print_table
 from rolegate.common.text import printable
@@ -84,14 +84,20 @@ def _unbound(
         return
     reviewed = _reviewed(entry, file)
     for guess in BindingDraft(entry).guesses:
-        # If the catalog has no [objects], its author has chosen to check only senders.
-        if guess.field.keys in bound or not (catalog.objects or guess.kind == ADDRESS):
+        if guess.field.keys in bound or not _is_checked(guess.kind, catalog):
             continue
         name = string(guess.field.selector)
         if printable(name, len(name)) not in reviewed:
             what = "sender" if guess.kind == ADDRESS else guess.kind
             fix = f"bind it, or add to the entry: # {NOT_BOUND} {name}"
             yield "argument_unbound", f"{name} may name any {what}; {fix}"
+
+
+def _is_checked(kind: str, catalog: Catalog) -> bool:
+    """Returns whether the catalog's author has chosen to check arguments of this sort."""
+    if kind == AMOUNT:
+        return any(type_.family == "number" for type_ in catalog.objects.values())
+    return kind in catalog.objects if kind in FLAGS else bool(catalog.objects) or kind == ADDRESS
 
 
 def _reviewed(entry: ListedEntry, file: TomlFile) -> set[str]:

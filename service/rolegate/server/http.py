@@ -4,8 +4,11 @@ uvicorn runs on the worker's own event loop, with no framework, because one woul
 decision does.
 """
 
+import json
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from functools import partial
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple
@@ -18,6 +21,7 @@ from rolegate.app.authzen.messages import Json, encoded, error_body
 from rolegate.app.authzen.service import AuthzenService
 from rolegate.app.context import CallContext
 from rolegate.app.scim import endpoint as scim
+from rolegate.common.selectors import as_float
 from rolegate.common.sockets import is_loopback
 from rolegate.common.text import printable
 from rolegate.model import limits, names
@@ -38,6 +42,8 @@ _LAYOUT = (
     f'{_DISCOVERY.decode()}WORKSPACE lists; write a "/" in its name as %2F'
 )
 _SCIM = re.compile(rb"/([^/]+)/scim/v2(/.*)?").fullmatch
+# A number with 16 digits or an exponent.
+_MAY_BE_ROUNDED = re.compile(rb"[:,\[]\s*+-?[0-9](?:[0-9.]{16}|[0-9.]*+[eE])").search
 _HOST = re.compile(r"(?:([A-Za-z0-9._-]+)|\[([0-9A-Fa-f:.]+)\])(?::[0-9]{1,5})?").fullmatch
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
@@ -250,10 +256,20 @@ async def send_scim(response: scim.Response, send: Send) -> None:
     await send({"type": "http.response.body", "body": response.body})
 
 
+def _exact(text: str) -> object:
+    """Reads a JSON number. One that a float would round becomes a value that no type accepts."""
+    with suppress(ArithmeticError):
+        if (number := as_float(Decimal(text))) is not None:
+            return number
+    return {"inexact number": text}
+
+
 def _parse(body: bytes) -> Json:
     try:
         # Refuse repeated keys, since the front end might act on the value that we did not check.
         parsed = from_json(body, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
+        if _MAY_BE_ROUNDED(body):
+            parsed = json.loads(body, parse_float=_exact)
     except ValueError as error:
         raise Malformed(f"the body is not JSON: {printable(str(error), 200)}") from None
     if not isinstance(parsed, dict):

@@ -5,7 +5,9 @@ Nothing is resolved. A value that some server could resolve to another place is 
 
 import json
 import re
+from decimal import Decimal
 
+from rolegate.common.selectors import as_float
 from rolegate.common.text import loosely
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
@@ -44,6 +46,8 @@ def name(given: object) -> str | None:
         return given if _PLAIN_NAME(given) or _goes_only_down(_NAME_START.sub("", given)) else None
     if isinstance(given, bool):
         return "true" if given else "false"
+    if isinstance(given, Decimal):
+        given = as_float(given)
     if not isinstance(given, int | float):
         return None
     return str(int(given)) if abs(given) < EXACT_IN_JSON and given == int(given) else None

@@ -43,7 +43,7 @@ class Protected:
         """
         if not self.paths:
             return False
-        if not _ABSOLUTE(path):
+        if path[:1] != "/" and not _ABSOLUTE(path):
             return self._endings.is_reached(f"/{path}", shallow=shallow)
         if (folded := folded_path(path)).startswith("/wsl"):
             folded = _WSL_SHARE.sub("", folded)

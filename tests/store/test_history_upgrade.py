@@ -114,9 +114,8 @@ def test_each_line_becomes_an_event_that_is_shown_in_the_same_words(database):
             stored = json.loads(json.dumps(event_json.encode(event)))
             assert event_json.decode(stored, entry.workspace, entry.user) == event
     converted = {name for name, kind in events.TYPES.items() if kind.__module__ == events.__name__}
-    assert converted - {"max_key_age"} < {
-        name for lines in ENTRIES.values() for name in lines.values()
-    }
+    newer = {"max_key_age", "protected_pattern", "limit", "approval_needed"}
+    assert converted - newer < {name for lines in ENTRIES.values() for name in lines.values()}
 
 
 def test_what_the_first_release_left_out_of_a_key_is_taken_from_its_removal(database):

@@ -24,7 +24,7 @@ from rolegate.model.people import EVERYONE, EVERYWHERE, SUSPENDER_NAMES, Directo
 from rolegate.model.request import Request
 from rolegate.model.rules import GroupMembership, Holding, Membership, Rule
 from rolegate.model.spelling import Speller, with_hint
-from rolegate.model.wording import some_of
+from rolegate.model.wording import in_a_list, some_of
 
 _MOST_COMPARED = 500
 _MOST_APPROVERS = 5
@@ -103,7 +103,8 @@ def _approval(policy: Policy, request: Request, rule: ApprovalRule) -> str:
     if request.approved:
         return "a second person has approved this call"
     user, workspace = request.caller.user, request.workspace
-    found = [*map(str, islice(approvers(policy, workspace, rule, user), _MOST_APPROVERS + 1))]
+    first = islice(approvers(policy, workspace, rule, user), _MOST_APPROVERS + 1)
+    found = [in_a_list(str(subject)) for subject in first]
     names = ", ".join(found[:_MOST_APPROVERS]) + " or others" * (len(found) > _MOST_APPROVERS)
     who = f"{names} could give it" if found else f"nobody else in {workspace} could give it"
     return f"it needs {approval_words(rule)}; {who}"

@@ -7,21 +7,23 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from rolegate.analysis.subjects import entries_of
+from rolegate.analysis.subjects import entries_of, roles_of, subjects_in
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import by_role, closure
 from rolegate.decision.validation import how_to_define
+from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.formats.cells import split_cells
 from rolegate.formats.rule_file import FILES
 from rolegate.formats.toml_file import TomlFile
 from rolegate.model import expiry
-from rolegate.model.catalog import Catalog
+from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, has_prefix, is_group, quoted
-from rolegate.model.objects import ADDRESS, TYPES
+from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import Problem, RuleProblem
 from rolegate.model.rules import (
+    AnyGrant,
     Definition,
     Grant,
     GroupMembership,
@@ -29,14 +31,17 @@ from rolegate.model.rules import (
     Inclusion,
     Membership,
     PermissionGrant,
+    RoleGrant,
     Rule,
 )
 from rolegate.model.spelling import Speller
 from rolegate.model.wording import some_of
 
+_Giving = PermissionGrant | Inclusion  # the lines that make a role exist
+
 _OTHER_COMMENT = re.compile("#|;|//| --").search
 _MANGLED = re.compile(
-    r"(?P<quotes>['`\u2018\u201c\u201e].*)|(?P<number>\d(?:\.\d+)?E\+\d\d)"
+    r"(?P<quotes>['`\u2018\u201c\u201e].*)|(?P<number>\d(?:[.,]\d+)?E\+\d+)"
     r"|(?P<decoded>.*(?:\ufffd|\xc3[\xa0-\xbf]).*)"
 ).fullmatch
 _MANGLINGS = {
@@ -52,15 +57,16 @@ def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> It
     One error makes a whole folder invalid. So a line that names a role which only other workspaces
     define becomes a warning. The line still has no effect.
     """
-    defined = {rule.role for rule in rules if isinstance(rule, Definition)} if problems else set()
+    defined = {rule.role for rule in rules if isinstance(rule, _Giving)} if problems else set()
     broken = {
         problem.rule.role
         for problem in problems
-        if isinstance(problem.rule, Definition) and problem.unknown_role not in defined
+        if isinstance(problem.rule, _Giving) and problem.unknown_role not in defined
     }
     for problem in problems:
         role, rule = problem.unknown_role, problem.rule
-        if role not in defined:
+        # A line for "*" is never meant for a role that only some workspaces have.
+        if role not in defined or (isinstance(rule, RoleGrant) and rule.workspace == ANY):
             yield problem
         elif role not in broken:  # the role's own error is enough
             name = quoted(ROLE_PREFIX + role)
@@ -78,7 +84,8 @@ def likely_mistakes(rules: Collection[Rule], has_groups: bool) -> Iterator[RuleP
     for rule in rules:
         workspaces.setdefault(rule.workspace, rule)
         if isinstance(rule, Definition):
-            roles.setdefault(rule.role, rule)
+            if isinstance(rule, _Giving):
+                roles.setdefault(rule.role, rule)
             if isinstance(rule, Inclusion):
                 held.add(rule.included)
             continue
@@ -110,8 +117,13 @@ def granted_to_non_members(rules: Collection[Rule], has_groups: bool) -> Iterato
     # If a group has a role, anyone can become a member by having it asserted. And any member can
     # have any group asserted, so a group's grants count wherever there are members.
     open_to_all = {where for who, where in members if is_group(who)} if has_groups else set()
-    open_to_groups = {where for _, where in members} if has_groups else set()
+    inhabited, speller = {ANY, *(where for _, where in members)}, Speller()
+    open_to_groups = inhabited if has_groups else set()
     for rule in rules:
+        if isinstance(rule, RoleGrant) and rule.workspace not in inhabited:
+            message = f"{quoted(rule.workspace)} has no members, so this grant gives nothing"
+            hint = speller.did_you_mean(rule.workspace, inhabited)
+            yield RuleProblem(rule, message, hint or "give someone a role there", warning=True)
         if not isinstance(rule, Grant) or (rule.user, rule.workspace) in members:
             continue
         if rule.workspace not in (open_to_groups if is_group(rule.user) else open_to_all):
@@ -226,7 +238,7 @@ def no_addresses(rules: Iterable[Rule], catalog: Catalog) -> list[Problem]:
 
 def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> list[Problem]:
     """Warns about each kind of object that the catalog binds, but that nobody is granted."""
-    granted = {rule.kind for rule in rules if isinstance(rule, Grant)}
+    granted = {rule.kind for rule in rules if isinstance(rule, AnyGrant)}
     file = TomlFile(CATALOG, catalog_text)
     for kind in sorted(catalog.objects.keys() - granted):
         entries = (entry for _, entry in entries_of(catalog) if not entry.disabled)
@@ -239,13 +251,14 @@ def no_objects(rules: Iterable[Rule], catalog: Catalog, catalog_text: str) -> li
 
 def doubtful_paths(rules: Iterable[Rule], policy: Policy) -> Iterator[RuleProblem]:
     """Warns about path grants that give nothing, or that may give more than they seem to."""
-    types = policy.catalog.objects
-    grants = [r for r in rules if isinstance(r, Grant) and types.get(r.kind) == TYPES["path"]]
+    types = {kind: one for kind, one in policy.catalog.objects.items() if one.family == "path"}
+    grants = [r for r in rules if isinstance(r, AnyGrant) and r.kind in types]
     folders = {
-        (grant.workspace, grant.kind, wider)
+        (workspace, grant.kind, wider)
         for grant in grants
-        for wider in TYPES["path"].patterns_over(grant.pattern)
+        for wider in types[grant.kind].patterns_over(grant.pattern)
         if wider != to_grant(grant.pattern, "deep")
+        for workspace in (grant.workspace, ANY)
     }
     tools: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for _, entry in entries_of(policy.catalog):
@@ -309,6 +322,40 @@ def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
             fix = f"grant {' and '.join(map(quoted, sorted(need)))} to a role"
             file.report((f"{kind}s", name), f"no role can reach {kind} {quoted(name)}", fix)
     return [replace(problem, warning=True) for problem in file.problems]
+
+
+def unapprovable(policy: Policy, catalog_text: str) -> list[Problem]:
+    """Warns about each tool that someone can call, but that nobody else there can approve."""
+    file = TomlFile(CATALOG, catalog_text)
+    for name, tool in policy.catalog.tools.items():
+        if tool.approval is None or tool.disabled:
+            continue
+        by = tool.approval.by
+        needs = " and ".join(map(quoted, by))
+        stuck = [
+            one for one in policy.workspaces.values() if _lacks_approver(policy, one, tool, by)
+        ]
+        if stuck:
+            where = some_of(sorted(quoted(workspace.name) for workspace in stuck), 3)
+            message = f"no second person can approve a call of {quoted(name)} in {where}"
+            file.report(("tools", name), message, f"give someone else there a role with {needs}")
+        elif not any(ANY in some or some.issuperset(by) for some in _permission_sets(policy)):
+            message = f"no role can approve a call of {quoted(name)}"
+            file.report(("tools", name), message, f"grant {needs} to a role")
+    return [replace(problem, warning=True) for problem in file.problems]
+
+
+def _lacks_approver(policy: Policy, workspace: Workspace, tool: Entry, by: Sequence[str]) -> bool:
+    callers, approvers = set(), set()
+    for subject in subjects_in(workspace):
+        held = roles_of(subject.member(workspace, policy.at))
+        if held and not held.missing(by):
+            approvers.add(subject)
+            if subject.is_group or len(approvers) > 1:
+                return False
+        if held and not held.missing(tool.requires):
+            callers.add(subject)
+    return any(approvers <= {caller} for caller in callers)
 
 
 def _permission_sets(policy: Policy) -> Iterator[set[str]]:

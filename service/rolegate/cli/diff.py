@@ -32,7 +32,7 @@ from rolegate.model.catalog import KINDS, Entry, EntryName, Kind
 from rolegate.model.errors import Error
 from rolegate.model.objects import ADDRESS
 from rolegate.model.problems import InvalidPolicy
-from rolegate.model.wording import counted, some_of
+from rolegate.model.wording import counted, in_a_list, some_of
 
 _MOST_GROUPS = 30
 _MOST_NAMES = 3
@@ -112,7 +112,7 @@ def _policy(source: str, side: str) -> tuple[Policy, Directory | None]:
 
 def as_text(diff: Diff, everything: bool) -> Text:
     text = Text()
-    for section in _Wording(lambda name: printable(name, 2000), everything).sections(diff):
+    for section in _Wording(_plain, everything).sections(diff):
         text.append(f"{section.title}\n", "bold")
         for group in section.groups:
             text.append(f"  {group.heading}\n")
@@ -132,6 +132,10 @@ def _as_markdown(diff: Diff, everything: bool) -> str:
             lines += [f"  - **{verb}** {words}" for verb, words in group.lines]
         lines += [f"- {section.more}"] if section.more else []
     return "\n".join(lines)
+
+
+def _plain(name: str) -> str:
+    return printable(in_a_list(name), 2000)
 
 
 def _code(name: str) -> str:

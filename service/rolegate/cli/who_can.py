@@ -28,7 +28,7 @@ from rolegate.model.errors import Error
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
 from rolegate.model.spelling import require_known
-from rolegate.model.wording import some_of
+from rolegate.model.wording import in_a_list, some_of
 from rolegate.store.credentials import listing
 from rolegate.store.sql import as_of, profiles
 from rolegate.store.sql.sqlite_files import paths_of
@@ -141,7 +141,9 @@ def _with_profiles(url: str, workspace: str, answer: Answer, *, in_notes: bool) 
         found = profiles.look_up(connection, ((workspace, user) for user in users))
     known = {profile.user: profile for profile in found.values()}
     holders = [one._replace(profile=known.get(str(one.subject))) for one in answer.holders]
-    left_out = [named(user, known.get(user)) if in_notes else user for user in answer.suspended]
+    left_out = [
+        named(in_a_list(user), known.get(user)) if in_notes else user for user in answer.suspended
+    ]
     return answer._replace(holders=holders, suspended=left_out)
 
 
@@ -280,12 +282,12 @@ def _through(one: Allowed) -> Iterator[str]:
     for group, places in groupby(one.sources, lambda place: place[0]):
         sources = [source for _, source in places]
         by = " and ".join(SOURCE_NAMES[source] for source in sources)
-        yield GROUP_PREFIX + group + ("" if sources == ["rule"] else f" (by {by})")
+        yield in_a_list(GROUP_PREFIX + group) + ("" if sources == ["rule"] else f" (by {by})")
 
 
 def _grants(one: Allowed, kinds: Sequence[str]) -> str:
     words = (
-        f"{'' if kind == ADDRESS else kind + ' '}{pattern} ({access})"
+        f"{'' if kind == ADDRESS else kind + ' '}{in_a_list(pattern)} ({access})"
         for kind, pattern, access in one.granted
         if kind in kinds
     )

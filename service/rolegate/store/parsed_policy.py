@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from rolegate.analysis import lint
+from rolegate.analysis import lint, pattern_typos
 from rolegate.common.protected import Protected
 from rolegate.decision.compiler import compile_policy
 from rolegate.decision.directory import NO_DIRECTORY, Directory
@@ -58,12 +58,19 @@ class ParsedPolicy:
         if FILES["roles"] not in unread:
             found += lint.granted_to_non_members(self.rules, has_groups)
             self.problems += lint.unreachable(self._compiled, text)
+            self.problems += lint.unapprovable(self._compiled, text)
             self.problems += lint.unshared_owner_role(self._compiled, text)
         if catalog and catalog.groups and unread.isdisjoint(FILES.values()):
             found += lint.empty_groups(self.rules)
         if catalog and catalog.objects and FILES["objects"] not in unread:
             self.problems += lint.no_objects(self.rules, catalog, text)
             found += lint.doubtful_paths(self.rules, self._compiled)
+        if catalog:
+            invalid = {problem.rule for problem in self._compiled.all_problems()}
+            found += (
+                p for p in pattern_typos.in_grants(self.rules, catalog) if p.rule not in invalid
+            )
+            self.problems += pattern_typos.in_protections(catalog, text)
         lines = cache(lambda name: split_lines(self.texts[name]))
         if catalog and catalog.renamed and FILES["roles"] in self.texts:
             found += lint.old_names(self.rules, catalog, lines(FILES["roles"]))

@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from rolegate.client import AsyncClient, Caller, InvalidRequest, RolegateError
 from rolegate.client._stream import _MAX_WAITING, _WINDOW
+from rolegate.v1.policy_pb2 import BatchCheckInvokeResponse
 from tests.client.scripted import bounded, scripted
 from tests.support.rpc import SUPPORT
 
@@ -152,7 +153,7 @@ async def test_an_old_stream_gets_its_answers_while_unsent_checks_move_on(client
     held, messages = await fill_window(client, service)
     unsent = ask(client, "ok-unsent")
     await asyncio.sleep(0)
-    client._streams[False]._age()
+    client._streams["users"]._age()
 
     assert await answer_messages(service, 1) == [["ok-unsent"]]
     assert await outcomes(unsent) == answers_to("ok-unsent")
@@ -163,7 +164,7 @@ async def test_an_old_stream_gets_its_answers_while_unsent_checks_move_on(client
 
 async def test_closing_fails_the_checks_of_an_old_stream_too(client, service):
     held, _ = await fill_window(client, service)
-    client._streams[False]._age()
+    client._streams["users"]._age()
     await still_works(client, service)
     await client.close()
 
@@ -387,3 +388,16 @@ async def test_a_wrong_token_is_never_reported_as_an_outage(serve):
         found = await asyncio.gather(*(keep_asking() for _ in range(4)))
 
     assert set().union(*found) == {StatusCode.UNAUTHENTICATED}
+
+
+async def test_the_check_of_a_limited_tool_holds_up_no_other(service, client):
+    checks = ask(client, "ok")
+    first = await service.message()
+    metered = BatchCheckInvokeResponse(results=[{"allowed": True, "metered": True}])
+    await first.context.write(metered.SerializeToString())
+    assert await bounded(checks[0])
+    (slow,) = ask(client, "ok")
+    await service.message()
+    other = asyncio.create_task(client.check(Caller("ok"), "acme", "other"))
+    await (await service.message()).answer()
+    assert await bounded(other) and not slow.done()

@@ -197,9 +197,9 @@ class AsyncClient(AsyncMethods):
     async def _decide(self, check: Check, timeout: float | None) -> Decision:
         deadline = self._deadline(timeout)
         request = self._bindings.request(check)
-        # A stream is answered in order. Checks of keys and apps wait to read the database, and those
-        # of tools with a limit wait to write to it, so each have a stream on which they cannot
-        # delay or fail the others.
+        # A stream is answered in order. Checks of keys and apps wait to read the database, and
+        # those of limited tools wait to write to it. Each sort has a stream of its own, on which it
+        # cannot delay or fail the others.
         lane = "keys" if check.caller.token or check.caller.app else "users"
         if was_metered := self._bindings.is_metered(request):
             lane = "metered"

@@ -55,4 +55,5 @@ def test_arguments_that_would_change_on_the_way_never_reach_an_approver(check, o
         except InvalidRequest as error:
             assert 'an approver must see "id" exactly' in str(error)
         assert check("export", {"id": value}, user="abe").refusal.code == "missing_permission"
+        assert not check("export", {"id": value}, audit_only=True)
     assert len(waiting(on_files.client())) == before

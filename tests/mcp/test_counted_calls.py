@@ -121,7 +121,7 @@ async def test_a_limit_holds_back_prompts_and_resources_but_hides_none(server):
         assert await refusal_code(client.get_prompt("review")) == "rate_limited"
         for _ in range(2):
             assert len((await client.list_resources()).resources) == 1
-        await client.read_resource("report://2026")
+        await client.read_resource("report://été")
         assert await refusal_code(client.read_resource("report://2025")) == "rate_limited"
         assert len((await client.list_resources()).resources) == 1
 

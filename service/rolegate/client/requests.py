@@ -242,11 +242,12 @@ class Bindings:
         )
         if not request.pruned:
             return False
-        if bound.approval and not request.recheck:
+        if is_last := bound.approval and not request.recheck:
             try:
                 exact_json(arguments)
             except ValueError as error:
-                raise InvalidRequest(str(error)) from None
+                if not request.audit_only:  # a dry run goes on, and logs the service's refusal
+                    raise InvalidRequest(str(error)) from None
         else:
             sent = all(name in request.arguments.fields for name in bound.addresses)
             if sent and set(request.selectors).issuperset(bound.selectors):
@@ -255,6 +256,8 @@ class Bindings:
         request.ClearField("selectors")
         request.ClearField("pruned")
         bound.fill(request, arguments)
+        if is_last:
+            request.pruned = False
         return True
 
     def learn(self, listed: pb.ListAllowedToolsResponse) -> None:

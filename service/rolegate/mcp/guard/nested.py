@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from mcp.server.mcpserver import MCPServer
 from pydantic.alias_generators import to_snake
@@ -25,6 +26,7 @@ async def checked(
 
     `run` is given the arguments to use in place of the target's, or None if those are right.
     """
+    is_counted = _is_counted_resource(target)
     if (call := starting_call(target)) and guard.owns(call):
         try:
             return await run(None)
@@ -33,6 +35,7 @@ async def checked(
             raise
     if (call := running_call()) and guard.owns(call):
         checker = call._checker.for_nested_call(target)
+        checker.counted = is_counted
         async with checker.reporting(target):
             inner = await checker.admit(target)
             with running(inner):
@@ -44,6 +47,14 @@ async def checked(
         "server, and call it only from a handler that is still running"
     )
     raise guard.to_sdk_error(misconfigured(cause))
+
+
+def _is_counted_resource(target: Target) -> bool:
+    """FastMCP percent-encodes a URI before it reads it. That is checked again, but not counted."""
+    call = running_call() if target.kind == "resource" else None
+    if call is None or not (call._checker.awaiting_handler and call._checker.is_metered):
+        return False
+    return call._target.kind == "resource" and unquote(call._target.name) == unquote(target.name)
 
 
 async def filtered(guard: Guard, method: str, entries: Sequence[_T]) -> Sequence[_T]:

@@ -7,6 +7,7 @@ import asyncio
 import sys
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +18,7 @@ from tests.console.support import host, path
 from tests.mcp.support import listening
 from tests.support import company
 from tests.support.browser import launched
-from tests.support.policies import append
+from tests.support.policies import append, edit
 from tests.support.rpc import call
 from tests.support.services import apply
 
@@ -33,6 +34,18 @@ roles = "mail:send"
 credentials = "mail:send"
 audit = "mail:send"
 """
+REFUND = """
+[tools.refund]
+requires = ["files:read"]
+objects = { amount = "amount:write" }
+limit = ["20/hour", "100/day"]
+approval = { by = "mail:send", over = { amount = 100 } }
+"""
+OBJECTS = """\
+p, role:Reader, *, amount, <=500, write
+p, role:Reader, *, file, /home/{user}/**, write
+p, role:Owner, *, amount, <=5000, write
+"""
 
 
 def company_policy(folder):
@@ -40,20 +53,36 @@ def company_policy(folder):
     return folder
 
 
+def _with_refunds(folder):
+    objects = 'amount = "number"\nfile = { type = "path", protected = ["/projects/payroll/**"] }'
+    edit(folder / "catalog.toml", 'file = "path"', objects)
+    append(folder / "catalog.toml", REFUND)
+    append(folder / "objects.csv", OBJECTS)
+    return folder
+
+
 @asynccontextmanager
 async def gallery(home):
     """Gives the URL of a site, at which olga owns a crowded workspace and a bare one."""
-    database = apply(f"sqlite:///{home}/rolegate.db", company_policy(home / "policies"))
+    policies = _with_refunds(company_policy(home / "policies"))
+    database = apply(f"sqlite:///{home}/rolegate.db", policies)
     settings = {"database": database, "rules": "database", "decision_log": "database"}
+    async with AsyncEngine(**settings, timeout=60) as engine, served(engine) as origin:
+        await _crowd(engine)
+        await engine.create_workspace("bare", "olga")
+        yield origin
+
+
+@asynccontextmanager
+async def served(engine):
+    """Gives the origin of a host application that has the console."""
     site = {}
 
     async def app(scope, receive, send):
         if scope["type"] == "http":
             await site["app"](scope, receive, send)
 
-    async with AsyncEngine(**settings, timeout=60) as engine, listening(app) as url:
-        await _crowd(engine)
-        await engine.create_workspace("bare", "olga")
+    async with listening(app) as url:
         origin = url.removesuffix("/mcp")
         site["app"] = host(engine, origin, apps_url="/account/apps", verified_email=lambda _: None)
         yield origin
@@ -86,6 +115,19 @@ async def _crowd(engine):
         await engine.check(
             Caller(token=token), PLACE, "read", {"path": f"/{MARKUP[:-4]}{'p' * 99}"}
         )
+        note = f"{MARKUP}\nPay \u202e005\u202c to ana\u200b@acme.example.\n\n"
+        note += "Thanks! " * 12 + "x" * 99
+        refund = {"amount": 250, MARKUP: note, "lines": [{"sku": "A-1", "שם": "5"}]}
+        await engine.check(Caller(token=token), PLACE, "refund", refund)
+    for number in range(3):
+        asked = await engine.check(
+            Caller(f"person-0{number}@acme.example"), PLACE, "refund", {"amount": 120.5}
+        )
+        if number == 1:
+            await admin.approve(asked.refusal.approval_id)
+        elif number == 2:
+            await admin.deny(asked.refusal.approval_id, reason=USER)
+    await admin.grant(f"role:{ROLE}", "<=900", "write", kind="amount")
     await call(engine, "ApproveApp", user=USER, app="app-1", name=USER, workspaces=[PLACE])
     for user, tool in [(USER, ROLE), (USER, "shell"), ("person-01@acme.example", "move")] * 2:
         await engine.check(Caller(user), PLACE, tool, {})
@@ -114,7 +156,7 @@ async def tour(page, origin):
 
     plain = ["members", "groups", "new-member", "roles", "new-role", "keys", "activity"]
     plain.append("suspensions")
-    plain += ["invite", "invitations", "leave"]
+    plain += ["invite", "invitations", "leave", "approvals"]
     await be("olga")
     for name, workspace in (("crowded", PLACE), ("bare", "bare")):
         for each in (*plain, "history", "why", "scim"):
@@ -147,6 +189,13 @@ async def tour(page, origin):
     await page.get_by_label("Change files").check()
     await press("Review")
     yield "review-role"
+    await page.goto(origin + path("role", PLACE, name="Reader"))
+    await page.get_by_text("Grant an amount").click()
+    await page.get_by_role("combobox", name="Amount").fill("<=750")
+    await press("Review grant")
+    yield "review-role-grant"
+    await page.goto(origin + path("why", PLACE, user="olga", tool="refund", **{"arg.amount": 250}))
+    yield "why-approval"
     await page.goto(origin + path("keys", PLACE))
     await page.get_by_role("link", name="Revoke").first.click()
     await page.get_by_text("Revoke this key?").wait_for()
@@ -202,11 +251,12 @@ async def tour(page, origin):
 async def main(folder):
     with TemporaryDirectory() as home:
         async with gallery(Path(home)) as origin, launched() as browser:
-            for width, scheme in ((1200, "light"), (360, "dark")):
+            for width, scheme in product((1200, 360), ("light", "dark")):
                 size = {"width": width, "height": 500}
                 page = await browser.new_page(viewport=size, color_scheme=scheme)
                 async for name in tour(page, origin):
-                    await page.screenshot(path=folder / f"{width}-{name}.png", full_page=True)
+                    file = folder / f"{width}-{scheme}-{name}.png"
+                    await page.screenshot(path=file, full_page=True)
 
 
 if __name__ == "__main__":

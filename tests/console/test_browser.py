@@ -129,7 +129,7 @@ async def test_every_page_fits_a_phone_keeps_names_text_and_loads_nothing(page, 
             )
             assert found[:4] == [320, 0, 0, 1], name
             asks = name.startswith(("review", "revoke", "secret", "invited", "accept"))
-            asks = asks or name.endswith("leave")
+            asks = asks or name.endswith(("leave", "approvals"))
             assert await page.locator(".asks").count() == asks, name
             with_markup += MARKUP[:30] in found[4]
     assert with_markup > 20

@@ -156,7 +156,7 @@ async def test_no_change_is_made_by_a_reload_or_made_again_after_back(page, site
         before = history()
         await page.goto(site + where)
         await unfold(page)
-        form = page.locator("form", has=button(page, review)).first
+        form = page.locator("form", has=page.get_by_role("button", name=review, exact=True)).first
         await form.evaluate(
             """(form, fields) => [...form.elements].filter(e => e.name in fields).forEach(e => {
                 if (e.type != "checkbox") e.value = fields[e.name];

@@ -87,8 +87,10 @@ async def test_activity_and_why_explain_limits_approvals_and_permissions(engine,
     says(await page.follow("Why was open"), "knows nothing of earlier calls")
     says(await page.follow("Why was approve"), "kim may not use approve", "has the role Senior")
 
+    payroll = await olga.open("why", user="kim", tool="open", **{"arg.path": "/srv/payroll/a"})
+    says(payroll, "is protected, and no grant inside")
     why = await olga.open("why", user="kim", tool="tool:tip")
-    says(why, "Needs approval")
+    says(why, "Needs approval", "another person who has “Approve refunds”")
     says(await why.press("Explain", {"arg.cents": "500"}), "Allowed kim may use tip")
     says(await why.press("Explain", {"arg.cents": "501"}), "Needs approval")
     says(await why.press("Explain", {"arg.cents": "501"}, approved="yes"), "Allowed kim may use")

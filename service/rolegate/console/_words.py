@@ -138,7 +138,10 @@ def sentence(message: str) -> str:
 def plain(text: str) -> str:
     """Replaces policy file syntax, such as "role:" and ISO timestamps, with plain words."""
     text = re.sub(r"^no line ", "no rule ", text).replace('defined for "*"', "built in")
-    text = re.sub(r"(?<=\bh[eo]ld )role:|(?<=\bholds )role:", "the role ", text)
+    text = text.replace(" is protected, and no line ", " is protected, and no grant ")
+    text = re.sub(
+        r"(?<=\bh[eo]ld )role:|(?<=\bholds )role:|(?<=\(through )role:", "the role ", text
+    )
     text = re.sub(r'(?<=role ")role:|(?<=mean ")role:', "", text)
     moment = r"(?<=until )(\d{4}-\d\d-\d\d)T([\d:]{8})(\.\d+)?(Z|\+00:00)"
     return re.sub(moment, r"\1 \2 UTC", text)

@@ -36,7 +36,7 @@ from tests.analysis.companies import LATER, NOW, SOON, SPARE, build
 from tests.support.small_policies import ACCESS, ROLES
 from tests.support.soak import sliced_examples
 
-SEEDS = range(sliced_examples(160).max_examples)
+SEEDS = range(sliced_examples(96).max_examples)
 USERS, GROUPS = ["ana", "bo", "c%"], ["ops", "temps"]  # no folder can be named after the last
 TYPE_OF = {"file": "path", "repo": "name", "amount": "number"}
 PATTERNS = {

@@ -59,6 +59,14 @@ def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
     return {name: to for name, to in moved.items() if to not in merged}
 
 
+def permissions_to_compare(old: Catalog, new: Catalog) -> set[str]:
+    """Returns their new names. One that comes or goes with its entries is told by those entries."""
+    renames = plain_renames(old, new)
+    was, now = (by_new_names(catalog.permissions, renames) for catalog in (old, new))
+    required = (p for catalog in (old, new) for _, e in entries_of(catalog) for p in e.requires)
+    return {*(was & now), *((was ^ now) - by_new_names(required, renames))}
+
+
 def tool_change(old: Catalog, new: Catalog, was: RoleSet | None, now: RoleSet | None) -> ToolChange:
     before, after = listed(old, was), listed(new, now)
     return ToolChange(_ordered(after - before), _ordered(before - after))
@@ -82,9 +90,10 @@ def whole_change(
         told = {p for kind, name in entries for p in catalog.section(kind)[name].requires}
         told -= {p for tool in catalog.tools.values() if tool.approval for p in tool.approval.by}
         untold = permissions - by_new_names(told, renames)
+        untold = untold and untold & permissions_to_compare(old, new)
         return *entries, *(EntryName("permission", name) for name in sorted(untold))
 
-    kept = listed(old, was) & listed(new, now)
+    kept = listed(old, was) & listed(new, now) if old is not new else ()
     sides = {one: [c.section(one.kind)[one.name] for c in (old, new)] for one in kept}
     return ToolChange(
         with_permissions(new, change.gained, after - before),

@@ -46,6 +46,7 @@ Need = tuple[Access, str]
 # any of their groups has it, so the parts of several groups simply add up.
 Part = str | Need
 MEMBERSHIP: Part = ""
+_TO_READ: set[tuple[Access, Depth]] = {(READ, "unknown")}
 
 
 class Target(NamedTuple):
@@ -115,7 +116,7 @@ class AccessTest:
         self.keys: set[Key] = set()  # of the plain grants that bear on the target
         self.type = catalog.type_of(target.kind if target else ADDRESS)
         if target:
-            for access, depth in self._needs.get(target.kind) or [(READ, "unknown")]:
+            for access, depth in self._needs.get(target.kind) or _TO_READ:
                 self._add_need(target, access, depth)
         needs = self._direct | self.protections
         self.needed = frozenset[Part]((MEMBERSHIP, *tool.requires, *needs))

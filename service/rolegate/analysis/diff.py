@@ -337,7 +337,13 @@ def compare_credentials(
     """
     found, grants = CredentialDiff(), _grant_changes(diff)
     renames = access_diff.plain_renames(old.catalog, new.catalog)
-    old_reach, new_reach = (cache(partial(_reach, p.catalog, renames)) for p in (old, new))
+    compared = access_diff.permissions_to_compare(old.catalog, new.catalog)
+
+    def permissions(catalog: Catalog) -> dict[str, str]:
+        return {n: p for p in catalog.permissions if (n := renames.get(p, p)) in compared}
+
+    catalogs = old.catalog, new.catalog
+    old_reach, new_reach = (cache(partial(_reach, one, permissions(one))) for one in catalogs)
     kept = [(name, was, now) for name, was, now in diff.catalog if was and now]
     loosened = {name for name, was, now in kept if is_looser(now, was, renames)}
     tightened = {name for name, was, now in kept if is_looser(was, now, renames)}
@@ -369,13 +375,16 @@ def compare_credentials(
 
 def _reach(
     catalog: Catalog,
-    renames: Mapping[str, str],
+    permissions: Mapping[str, str],
     held: RoleSet | None,
     scopes: frozenset[str] | None,
 ) -> set[object]:
-    """Returns the entries, admin tasks and permissions that these roles and scopes allow."""
-    permissions = ((EntryName("permission", renames.get(p, p)), p) for p in catalog.permissions)
-    needs = *catalog.admin.permissions.items(), *permissions
+    """Returns the entries, admin tasks and permissions that these roles and scopes allow.
+
+    `permissions` maps the new name of each one to ask about to its name in this catalog.
+    """
+    named = ((EntryName("permission", new), own) for new, own in permissions.items())
+    needs = *catalog.admin.permissions.items(), *named
     entries = *entries_of(catalog), *((name, Entry(p, (p,))) for name, p in needs)
     caller = Caller("", scopes)
     return {name for name, entry in entries if not entry_refusal(catalog, caller, held, entry)}

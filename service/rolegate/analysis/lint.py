@@ -325,7 +325,9 @@ def unreachable(policy: Policy, catalog_text: str) -> list[Problem]:
 
 
 def unapprovable(policy: Policy, catalog_text: str) -> list[Problem]:
-    """Warns about each tool that someone can call, but that nobody else there can approve."""
+    """Warns about each tool that some can call in a workspace, but that nobody can approve
+    for any of them.
+    """
     file = TomlFile(CATALOG, catalog_text)
     for name, tool in policy.catalog.tools.items():
         if tool.approval is None or tool.disabled:
@@ -355,7 +357,7 @@ def _lacks_approver(policy: Policy, workspace: Workspace, tool: Entry, by: Seque
                 return False
         if held and not held.missing(tool.requires):
             callers.add(subject)
-    return any(approvers <= {caller} for caller in callers)
+    return bool(callers) and all(approvers <= {caller} for caller in callers)
 
 
 def _permission_sets(policy: Policy) -> Iterator[set[str]]:

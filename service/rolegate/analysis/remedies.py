@@ -8,7 +8,7 @@ from functools import cache
 from itertools import count
 from typing import NamedTuple
 
-from rolegate.analysis.access_diff import partial_change, tool_change
+from rolegate.analysis.access_diff import partial_change, whole_change
 from rolegate.analysis.impact import Impact
 from rolegate.analysis.subjects import Subject, listed, opens, role_grants, roles_of
 from rolegate.analysis.who_can import entries_by_role
@@ -116,7 +116,8 @@ def _for_others(
 
     @cache
     def gains(was: RoleSet | None, now: RoleSet | None) -> bool:
-        gained.update((change := tool_change(catalog, catalog, was, now)).gained)
+        change = whole_change(catalog, catalog, was, now)
+        gained.update(one for one in change.gained if one.kind != "permission")
         return any(change) or (has_groups and any(partial_change(catalog, catalog, was, now)))
 
     for cohort in impact.cohorts(apart_from=request.caller.user):

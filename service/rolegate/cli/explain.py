@@ -153,7 +153,9 @@ def _remedies_text(ways: list[Remedy]) -> Text:
         others = [counted(way.other_people, "other member")] if way.other_people else []
         others += [f"everyone in {counted(way.groups, 'group')}"] if way.groups else []
         also += [f"affects {' and '.join(others)}"] if others else []
-        also += [f"gives the role's {counted(way.role_grants, 'grant')}"] if way.role_grants else []
+        also += (
+            [f"brings {counted(way.role_grants, 'grant')} with the role"] if way.role_grants else []
+        )
         if also:
             text.append(f"\n  This also {' and '.join(also)}.", "yellow")
         if wide := some_of(way.wide_patterns, 3):

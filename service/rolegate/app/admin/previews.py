@@ -34,6 +34,7 @@ from rolegate.model.rules import (
 )
 from rolegate.v1 import admin_pb2, workspace_pb2
 from rolegate.v1 import analysis_pb2 as pb
+from rolegate.v1.common_pb2 import ACCESS_UNSPECIFIED
 
 _MOST_LINES, _MOST_EFFECTS = 100, 50
 
@@ -130,8 +131,8 @@ def _object_effect(change: GrantChange) -> pb.ObjectEffect:
     return pb.ObjectEffect(
         kind=change.kind,
         object=change.pattern,
-        before=change.before and ACCESS_NUMBERS[change.before],
-        after=change.after and ACCESS_NUMBERS[change.after],
+        before=ACCESS_NUMBERS[change.before] if change.before else ACCESS_UNSPECIFIED,
+        after=ACCESS_NUMBERS[change.after] if change.after else ACCESS_UNSPECIFIED,
         excepted=change.excepted[:_MOST_LINES],
     )
 

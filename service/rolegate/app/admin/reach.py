@@ -5,7 +5,7 @@ from functools import partial
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from rolegate.analysis.reach import HeldRole, Reach, grants_of, reach_of
+from rolegate.analysis.reach import HeldGrant, HeldRole, Reach, grants_of, reach_of
 from rolegate.analysis.subjects import for_person
 from rolegate.app import messages
 from rolegate.app.admin.conditions import approval_message
@@ -21,6 +21,7 @@ from rolegate.model import names
 from rolegate.model.callers import Caller
 from rolegate.model.errors import Malformed
 from rolegate.model.names import GROUP_PREFIX, quoted
+from rolegate.model.objects import ObjectType
 from rolegate.model.people import EVERYWHERE
 from rolegate.model.selection import Selection
 from rolegate.store.people.suspensions import Dated, list_suspensions
@@ -137,16 +138,21 @@ def _response(
     index, after = policy.workspace_for(workspace, user), page.after.split("\t")
     later = grants_of(policy.catalog, index, user, reach, search, after)
     found, response.next_page_token = page.cut(later, lambda grant: "\t".join(grant[:4]))
-    for kind, pattern, group, role, access in found:
-        type_, number = policy.catalog.type_of(kind), messages.ACCESS_NUMBERS[access]
-        grant = response.grants.add(
-            kind=kind, object=pattern, group=group, role=role, access=number
-        )
-        own = for_person(type_, pattern, user) or pattern
-        grant.expanded = "" if own == pattern else own
-        if type_.protections:
-            grant.excepted.extend(type_.protections.cut_from(own)[:_MOST_EXCEPTED])
+    response.grants.extend(_grant(one, policy.catalog.type_of(one.kind), user) for one in found)
     return response
+
+
+def _grant(grant: HeldGrant, type_: ObjectType, user: str) -> pb.HeldGrant:
+    own = for_person(type_, grant.pattern, user) or grant.pattern
+    return pb.HeldGrant(
+        kind=grant.kind,
+        object=grant.pattern,
+        access=messages.ACCESS_NUMBERS[grant.access],
+        group=grant.group,
+        role=grant.role,
+        expanded="" if own == grant.pattern else own,
+        excepted=type_.protections.cut_from(own)[:_MOST_EXCEPTED] if type_.protections else (),
+    )
 
 
 def _role(role: HeldRole) -> pb.HeldRole:

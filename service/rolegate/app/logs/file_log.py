@@ -7,7 +7,7 @@ an approval compares.
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as _json
@@ -33,7 +33,7 @@ from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.errors import Error, Malformed
 from rolegate.model.logged_call import FORMAT, digest, key_paths, read_arguments, templates_of
 from rolegate.model.objects import ADDRESS
-from rolegate.model.request import Request
+from rolegate.model.request import ObjectAccess, Request
 from rolegate.store.source import Logger
 
 _SHORT_GROUPS = 512  # a list of groups up to this many bytes is written on every line
@@ -150,6 +150,14 @@ def _arguments(catalog: Catalog, request: Request, entry: Entry | None) -> str:
     return text + part("bound", [*key_paths(known)]) + flags
 
 
+def _one_by_one(catalog: Catalog, resolved: Sequence[ObjectAccess]) -> Iterator[ObjectAccess]:
+    """Splits a string of several values, since only a single one has a canonical spelling."""
+    for one in resolved:
+        split = catalog.objects[one.kind].split if one.kind in catalog.objects else None
+        parts = split(one.object) if split else ()
+        yield from [one._replace(object=text) for text in parts] or [one]
+
+
 def _resolved(catalog: Catalog, request: Request) -> str:
     """Logs the objects that the handler looked up.
 
@@ -157,7 +165,7 @@ def _resolved(catalog: Catalog, request: Request) -> str:
     out of the log.
     """
     logged: list[object] = []
-    for kind, given, access in request.resolved:
+    for kind, given, access in _one_by_one(catalog, request.resolved):
         value: str | None = given[: limits.OBJECT_TEXT + 1]
         if not request.audit_only:
             # A domain that is not ASCII is slow to read, and only a decision limits their number.

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from rolegate.changes.base import Retry, Submission
 from rolegate.changes.make import make_change
-from rolegate.changes.members import Join
+from rolegate.changes.members import Join, canonical_pattern
 from rolegate.decision import refusals
 from rolegate.decision.member import Member
 from rolegate.decision.rights import permissions_of
@@ -69,12 +69,14 @@ class CreateInvitation(CredentialChange[tuple[str, Pending]]):
             _join(invitation, invitation.user or _UNKNOWN_USER), caller, dry_run=True
         )
         make_change(rules, trial)
+        grants = ((k, canonical_pattern(rules, k, p), access) for k, p, access in invitation.grants)
+        judged = replace(self, invitation=replace(invitation, grants=tuple(grants)))
         if caller and caller.groups:
             try:
                 make_change(rules, replace(trial, on_behalf_of=replace(caller, groups=())))
             except Refused:
-                return replace(self, needs_groups=True)
-        return self
+                return replace(judged, needs_groups=True)
+        return judged
 
     def apply(self, write: Write) -> tuple[str, Pending]:
         connection, invitation = write.connection, self.invitation

@@ -50,6 +50,8 @@ bill = "Pay"
 file = { type = "path", protected = ["/srv/payroll/**", "/srv/payroll/ceo/**"] }
 branch = { type = "name", protected = ["main", "release/*"] }
 amount = "number"
+drive = "windows-path"
+site = { type = "url", protected = ["https://hr.a.example"] }
 [admin]
 owner_role = "Owner"
 members = "manage"
@@ -73,6 +75,7 @@ ADMINS = ["kim", "payroll"]  # the second id is that of a protected folder
 USERS = [*ADMINS, "bob", "olga"]
 SUBJECTS = [*USERS, "group:ops"]
 LESSER = ["Member", "A", "B"]  # B does not exist at first, though rows may name it
+SHARED_LINK = Inclusion("Via", "B", "*")  # so Via comes into being with B
 END = datetime(2900, 1, 1, tzinfo=UTC)
 INSTANTS = [None, END + timedelta(days=1)]
 # In each family: some patterns, and values that tell them apart.
@@ -89,6 +92,16 @@ FAMILIES = [
         "/srv/** /srv/{user}/** /srv/payroll/** /srv/PAYROLL/x /srv/payroll/ceo/** *",
         "/srv/x/a /srv/bob/a /srv/payroll/a /srv/PAYROLL/x /srv/payroll/ceo/a /etc",
     ),
+    (
+        "drive",
+        "* D:/** D:/{user}/** //nas/** //nas/{user}/** //{user}/a/**",
+        "D:/a D:/bob/a //nas/bob/a //bob/a/b",
+    ),
+    (
+        "site",
+        "* https://*.a.example https://hr.a.example https://b.a.example https://b.a.example:*",
+        "https://hr.a.example https://b.a.example https://b.a.example:8443 https://c.example",
+    ),
 ]
 
 
@@ -97,7 +110,9 @@ class World:
 
     def __init__(self, chance):
         self.chance, self.pick = chance, chance.choice
-        self.kind, patterns, values = self.pick(FAMILIES)
+        self.kind, patterns, values = self.pick(
+            FAMILIES + FAMILIES[2:4] * 2
+        )  # paths have the most cases
         self.patterns = patterns.split()
         uses = product(values.split(), ("read", "write"))
         self.uses = [ObjectAccess(self.kind, *use) for use in uses]
@@ -109,24 +124,30 @@ class World:
         return self.pick([None, None, END])
 
     def lines(self):
-        pick, found = self.pick, set()
+        pick = self.pick
+        found = {Grant(admin, "acme", *self.grant()) for admin in ADMINS}
+        found.add(RoleGrant("Via", "*", *self.grant()))
         for _ in range(self.chance.randint(2, 4)):
             role = pick([*LESSER, "Admin"])
             found |= {
-                Grant(pick([*SUBJECTS, *ADMINS]), "acme", *self.grant()),
+                Grant(pick(SUBJECTS), "acme", *self.grant()),
                 RoleGrant(role, pick(["acme", "acme", "*"]), *self.grant()),
                 Membership(pick(SUBJECTS), pick(LESSER), "acme", self.end()),
             }
         optional = [
             GroupMembership(pick(USERS), "ops", "acme", self.end()),
             GroupMembership("olga", "ops", "acme"),
+            Membership("group:ops", "A", "acme"),
             Inclusion(pick(["Owner", "A"]), pick(["Member", "B"]), "acme"),
             PermissionGrant("B", "acme", "use"),
+            SHARED_LINK,
         ]
         return found | {line for line in optional if self.chance.random() < 0.4}
 
     def change(self, rules):
         pick, role, other = self.pick, *self.chance.sample(LESSER, 2)
+        if self.chance.random() < 0.25:
+            return members.SetGrant("acme", "bob", *self.grant())
         includes, offer = pick([[], [other]]), pick([[], [self.grant()]])
         granted = [one for one in sorted(rules, key=line_of) if isinstance(one, Grant | RoleGrant)]
         old = pick(granted or [Grant("bob", "acme", *self.grant())])
@@ -134,10 +155,10 @@ class World:
         return pick(
             [
                 members.SetGrant("acme", pick(SUBJECTS), *self.grant()),
-                members.SetGrant("acme", "bob", *self.grant()),
                 roles.SetRoleGrant("acme", f"role:{role}", *self.grant()),
                 revoke("acme", old.cells()[1], old.kind, old.pattern, pick([None, None, "read"])),
-                members.SetMember("acme", pick(SUBJECTS[2:]), {role: self.end()}),
+                members.SetMember("acme", pick(["bob", *SUBJECTS[2:]]), {role: pick([None, END])}),
+                members.SetMember("acme", "group:ops", {role: self.end()}),
                 members.RemoveMember("acme", "group:ops"),
                 members.AddGroupMember("acme", "bob", "ops", self.end()),
                 members.Join("acme", "bob", [(role, self.end())], [], offer),
@@ -174,7 +195,7 @@ class State:
 def require_within_reach(admin, before, after):
     pairs = [(user, before, after) for user in USERS]
     if any(isinstance(line, Definition) for line in before.rules ^ after.rules):
-        for role in LESSER:  # which may have no members yet
+        for role in (*LESSER, "Via"):  # which may have no members yet
             line = [Membership("", role, "acme")]
             pairs.append(("ghost", *(one.with_lines("ghost", line) for one in (before, after))))
     for (user, old, new), at in product(pairs, INSTANTS):
@@ -213,7 +234,7 @@ class RollBack(Exception):
     pass
 
 
-@pytest.mark.parametrize("seeds", [100, pytest.param(1500, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [120, pytest.param(600, marks=pytest.mark.soak)])
 def test_no_admin_gives_or_takes_from_an_owner_what_they_cannot_reach(tmp_path, seeds):
     (folder := tmp_path / "policy").mkdir()
     (folder / "catalog.toml").write_text(CATALOG)

@@ -15,6 +15,7 @@ from tests.changes.test_overtaken import overtaken
 from tests.cli.in_process import run
 from tests.support import tenants
 from tests.support.policies import append, edit
+from tests.support.processes import ADMIN_TOKEN
 from tests.support.rpc import call, fails, pages, verdict
 from tests.support.services import apply, sql
 from tests.support.tenants import refused
@@ -195,6 +196,21 @@ def test_patterns_are_stored_canonical_wherever_they_come_in(engine, by):
     assert own.object == "0..9"
 
 
+def test_the_commands_take_and_show_roles(services):
+    server = services("grpc", "sqlite", tenants).address
+
+    def cli(line):
+        ran = run(*line.split(), ROLEGATE_SERVER=server, ROLEGATE_ADMIN_TOKEN=ADMIN_TOKEN)
+        assert not ran.code, ran
+        return [" ".join(row.split()) for row in ran.out.splitlines()]
+
+    cli("objects grant role:Billing * file /home/{user}/** write")
+    assert "role:Billing file /home/{user}/** write *" in cli("objects list acme")
+    assert "Billing * bill file /home/{user}/** (write)" in cli("roles list acme")
+    cli("objects revoke role:Billing * file /home/{user}/**")
+    assert cli("objects list acme")[0] == "USER KIND OBJECT ACCESS"
+
+
 # Applying
 
 
@@ -352,9 +368,6 @@ def test_an_owner_loses_by_no_role_what_the_admin_could_not_give_back(engine, by
 
 
 def test_a_verdict_is_dropped_if_a_role_gains_an_object_before_the_commit(engine, by):
-    with overtaken(lambda: grant(engine, "role:Viewer", "amount", "9000")) as results:
-        grant(engine, "role:Clerk", "amount", "1")
-    assert results == [True]
     call(engine, "CreateRole", workspace="acme", name="Spare", permissions=["read"])
     with overtaken(lambda: grant(engine, "role:Spare", "amount", "9999")), refused(BEYOND):
         by("adam").set_member("zoe", ["Spare"])

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from rolegate.client import Caller
 from rolegate.embedded import Engine
 from tests.cli.in_process import run
 from tests.console import shop
+from tests.support.rpc import call
 
 NOTE = "fine\nAsked by   olga\x1b[2K\x9b\u202e[red]" + "x" * 5000 + " the end"
 
@@ -36,6 +38,15 @@ def test_a_list_shows_whole_arguments_that_stay_text(engine, approvals):
     assert (one["id"], json.loads(one["arguments_json"])["note"]) == (waiting, NOTE)
     assert listed.out.replace("\n", "").isprintable()
     assert approvals("list", "acme", "--json", "--as", "lee").json == []
+
+
+def test_a_list_shows_the_key_and_what_the_server_looked_up(engine, approvals):
+    made = call(engine, "CreateApiKey", user="kim", workspace="acme", name="Night shift")
+    looked_up = [("file", "/srv/a", "read")]
+    engine.check(Caller(token=made.token), "acme", "tip", {}, resolved_objects=looked_up)
+    listed = approvals("list", "acme").out
+    assert f'{made.key.id}, named "Night shift"\nAlso uses  file "/srv/a" (read)\n' in listed
+    assert listed.endswith("Arguments  none\n")
 
 
 def test_only_another_person_with_the_permission_decides(engine, approvals):

@@ -94,7 +94,10 @@ async def test_the_second_of_two_approvers_is_told_and_the_history_has_the_first
 
 
 async def test_the_operator_sees_every_call_and_decides_none(engine):
-    waiting = await ask(engine)
+    looked_up = [("file", "/srv/a", "read")]
+    asked = await engine.check(Caller("kim"), "acme", "tip", {}, resolved_objects=looked_up)
+    waiting = asked.refusal.approval_id
     site, link = operator_site(engine, "http://127.0.0.1:8000", "sam", delegated=False)
     page = await (await (await Person(site, None).get(link)).follow("acme")).follow("Approvals")
     assert (waiting in page.text, "--as USER" in page.text, page.buttons) == (True, True, [])
+    assert "no arguments" in page.text and "looked up: file /srv/a read" in page.text

@@ -11,7 +11,6 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from http.client import HTTPException
 from urllib import request as http
 from urllib.parse import urlencode, urlsplit
 
@@ -131,7 +130,7 @@ class WebhookSender:
         for pause in (*_PAUSES, None):
             try:
                 status = self._post(call_id, body)
-            except (OSError, HTTPException, ValueError) as error:
+            except Exception as error:  # the thread must live on, for the next message
                 # Only its type, since its text may quote the URL.
                 cause = type(error.__context__ or error).__name__
             else:

@@ -7,7 +7,7 @@ import typer
 
 from rolegate.cli.shared.admin import Reader, admin_command
 from rolegate.cli.shared.options import flag
-from rolegate.cli.shared.output import moment, print_json, say
+from rolegate.cli.shared.output import access_word, moment, print_json, say
 from rolegate.cli.shared.people import named
 from rolegate.common.arguments import shown_arguments, visible
 from rolegate.model.errors import Error
@@ -67,6 +67,12 @@ def _described(call: pb.WaitingCall) -> str:
     if call.key_id or call.app:
         name = json.dumps(call.credential_name, ensure_ascii=False)
         fields["Key" if call.key_id else "App"] = f"{call.key_id or call.app}, named {name}"
+    if call.objects:
+        used = (
+            f"{one.kind} {json.dumps(one.object)} ({access_word(one.access)})"
+            for one in call.objects
+        )
+        fields["Also uses"] = ", ".join(used)
     fields["Needs"] = ", ".join(call.approver_permissions)
     fields["Expires"] = moment(call.expire_time)
     lines = [f"{title:<11}{visible(value)}" for title, value in fields.items()]

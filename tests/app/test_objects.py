@@ -45,7 +45,7 @@ CALLS = [
     ("log", {"query": {"repo": "acme/site", "limit": 3}}, "allowed"),
     ("log", {"query": {"repo": "acme"}}, REFUSED),
     ("log", {"query": {"repo": 12}}, REFUSED),
-    ("log", {"query": {"repo": True}}, INVALID),
+    ("log", {"query": {"repo": True}}, REFUSED),
     ("log", {"query": {"repo": '["acme/site"]'}}, INVALID),
     ("log", {"query": {"repo": "[" * 4000}}, INVALID),
     ("log", {"query": {"repo": "null"}}, INVALID),

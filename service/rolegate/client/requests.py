@@ -160,7 +160,7 @@ class _Bound:
         kept: dict[str, Any] = {}
         if self.tree.below:
             # An absent address is sent as null, so that the service does not ask for it again.
-            kept = dict.fromkeys(self.addresses) | self.tree.prune(given)
+            kept.update(dict.fromkeys(self.addresses) | self.tree.prune(given))
             request.arguments.update(kept)
         if given.keys() <= self.addresses and kept == given:
             request.all_arguments = True

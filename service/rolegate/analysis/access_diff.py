@@ -1,7 +1,7 @@
 """Compares one person's or group's tools and grants under two policies, at one instant."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property, partial
 from itertools import chain
 from typing import NamedTuple, get_args
@@ -25,6 +25,7 @@ from rolegate.model.catalog import Catalog, EntryName, Kind, by_new_names
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ADDRESS_TYPE, TYPES, ObjectType
 from rolegate.model.personal import USER, expanded
+from rolegate.model.protections import Protections
 
 _Anchor = tuple[str, str, str]  # a kind, the name of its type, and a pattern
 
@@ -138,15 +139,19 @@ class _Holder:
     loses all and gains all anew.
     """
 
-    def __init__(self, catalogs: Sequence[Catalog], *holders: Holder) -> None:
+    def __init__(
+        self, catalogs: Sequence[Catalog], moved: Mapping[str, Protections], *holders: Holder
+    ) -> None:
+        """`moved` has each kind's protections that only one of the catalogs has."""
         self._catalogs, self._holders = catalogs, holders
         self.edited: set[_Anchor] = set()
         if holders[0] is not holders[1] or catalogs[0] is not catalogs[1]:
-            (was, now), (old, new) = self.sides, (catalog.objects for catalog in catalogs)
-            retyped = {
-                kind for kind in {a[0] for a in self.named} if old.get(kind) != new.get(kind)
+            was, now = self.sides
+            self.edited = {
+                one
+                for one in self.named
+                if was.get(one) != now.get(one) or _meets(moved.get(one[0]), one[2])
             }
-            self.edited = {a for a in self.named if was.get(a) != now.get(a) or a[0] in retyped}
 
     @cached_property
     def sides(self) -> list[dict[_Anchor, set[tuple[str, Access]]]]:
@@ -234,7 +239,8 @@ class GrantComparison:
 
     def __init__(self, old: Catalog, new: Catalog) -> None:
         self._catalogs = catalogs = old, new
-        self._holder = cache(partial(_Holder, catalogs))
+        self._new_holder = partial(_Holder, catalogs, _moved_protections(old, new))
+        self._holder = cache(self._new_holder)
         self._edit = cache(partial(_Edit, catalogs))
         self._edited_in = cache(_edited_in)
         self._roles = cache(self._role_holders)
@@ -252,7 +258,7 @@ class GrantComparison:
             return (workspace.holder(name) if it else NO_HOLDER for workspace, it in sides)
 
         user = "" if subject.is_group else subject.name
-        own = _Holder(self._catalogs, *holders(user, *(member and user for member in members)))
+        own = self._new_holder(*holders(user, *(member and user for member in members)))
         was, now = (member.groups if member else frozenset() for member in members)
         shared = [self._holder(*holders(GROUP_PREFIX + g, g in was, g in now)) for g in was | now]
         shared += self._roles(*(member and roles_of(member) for member in members))
@@ -273,6 +279,26 @@ class GrantComparison:
     def _role_holders(self, *sides: RoleSet | None) -> list[_Holder]:
         was, now = ({one[:2]: one[2] for one in held.holders} if held else {} for held in sides)
         return [self._holder(was.get(key, NO_HOLDER), now.get(key, NO_HOLDER)) for key in was | now]
+
+
+def _moved_protections(old: Catalog, new: Catalog) -> dict[str, Protections]:
+    moved = {}
+    for kind in old.objects.keys() & new.objects.keys():
+        was, now = old.objects[kind], new.objects[kind]
+        if was.name == now.name and was != now:
+            before, after = (
+                set(t.protections.patterns if t.protections else ()) for t in (was, now)
+            )
+            moved[kind] = Protections(now.family, before ^ after)
+    return moved
+
+
+def _meets(protections: Protections | None, pattern: str) -> bool:
+    return protections is not None and bool(
+        protections.over(pattern)
+        or protections.cut_from(pattern)
+        or any(protections.within(pattern, shallow=False))
+    )
 
 
 def _no_grants(catalogs: Sequence[Catalog], kind: str, type_name: str) -> list[Side]:

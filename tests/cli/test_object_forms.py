@@ -10,6 +10,7 @@ from tests.cli.in_process import run
 from tests.support import refunds
 from tests.support.policies import append, edit
 from tests.support.rpc import call
+from tests.support.services import apply
 
 KIM = Caller("kim")
 
@@ -46,8 +47,31 @@ def test_check_and_explain_agree(ask, question, allowed):
 
 def test_check_uses_up_nothing_at_a_service(policies, serve):
     server = serve("--policies", policies)
-    codes = [run("check", "kim", "acme", "mail", "--server", server.address).code for _ in range(3)]
-    assert codes == [0, 0, 0]
+
+    def check(*call):
+        return run("check", "kim", "acme", *call, "--server", server.address).code
+
+    assert [check("mail") for _ in range(3)] == [0, 0, 0]
+    assert [check("payout", "--arg", "total=11", *flags) for flags in ([], ["--approved"])] == [
+        1,
+        0,
+    ]
+    with server.client() as client:
+        assert not call(client, "ListWaitingCalls", workspace="acme").calls
+        assert all(client.check(KIM, "acme", "mail") for _ in range(2))
+    assert check("mail") == 1
+
+
+def test_apply_tells_of_a_lifted_protection_and_the_history_keeps_it(policies, tmp_path):
+    url = apply(f"sqlite:///{tmp_path}/rules.db", policies)
+    with Engine(database=url, rules="database") as engine:
+        key = call(engine, "CreateApiKey", user="olga", workspace="acme", name="k").key.id
+        edit(policies / "catalog.toml", '"/srv/payroll/**"', "")
+        ran = run("apply", "--policies", policies, "--database", url, "--yes")
+        assert "+ read on file /srv/payroll/**" in ran.out
+        assert f"1 key and 0 apps gain access: key {key} of olga" in ran.out
+        history = call(engine, "ListHistory", workspace="*")
+    assert "the file /srv/payroll/** is protected" in history.entries[0].removed
 
 
 def test_explain_names_the_approvers_and_the_limit(ask):

@@ -23,7 +23,7 @@ from rolegate.model import addresses
 from rolegate.model.events import NewCatalog, rules_among
 from rolegate.model.names import ANY, unescaped
 from rolegate.model.people import hashed_id
-from rolegate.model.rules import Grant, Rule, line_of
+from rolegate.model.rules import AnyGrant, Rule, line_of
 from rolegate.model.selection import ROLE_LINES, Selection, user_of
 from rolegate.store.parsed_policy import ParsedPolicy
 from rolegate.store.sql import directory, stored_policy
@@ -204,7 +204,7 @@ def _of_the_erased(
     key, back = directory.hash_key(connection), set(map(user_of, agreed))
 
     def names(rule: Rule) -> set[str]:
-        email = addresses.address(rule.pattern) if isinstance(rule, Grant) else None
+        email = addresses.address(rule.pattern) if isinstance(rule, AnyGrant) else None
         return {user_of(rule), email or ""} - back
 
     return {rule for rule in new if any(hashed_id(name, key) in hashes for name in names(rule))}

@@ -149,9 +149,12 @@ class World:
         if self.chance.random() < 0.25:
             return members.SetGrant("acme", "bob", *self.grant())
         includes, offer = pick([[], [other]]), pick([[], [self.grant()]])
-        granted = [one for one in sorted(rules, key=line_of) if isinstance(one, Grant | RoleGrant)]
+        lines = sorted(rules, key=line_of)
+        granted = [one for one in lines if isinstance(one, Grant | RoleGrant)]
         old = pick(granted or [Grant("bob", "acme", *self.grant())])
         revoke = roles.SetRoleGrant if isinstance(old, RoleGrant) else members.SetGrant
+        timed = [one for one in lines if isinstance(one, Membership) and one.until]
+        brief = pick(timed or [Membership("bob", role, "acme")])
         return pick(
             [
                 members.SetGrant("acme", pick(SUBJECTS), *self.grant()),
@@ -159,6 +162,7 @@ class World:
                 revoke("acme", old.cells()[1], old.kind, old.pattern, pick([None, None, "read"])),
                 members.SetMember("acme", pick(["bob", *SUBJECTS[2:]]), {role: pick([None, END])}),
                 members.SetMember("acme", "group:ops", {role: self.end()}),
+                members.SetMember("acme", brief.user, {brief.role: None}),
                 members.RemoveMember("acme", "group:ops"),
                 members.AddGroupMember("acme", "bob", "ops", self.end()),
                 members.Join("acme", "bob", [(role, self.end())], [], offer),

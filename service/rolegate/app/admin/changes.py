@@ -212,7 +212,7 @@ def _read_switch(request: _SwitchRequest) -> Change:
         reason = names.label(request.reason, "reason")
         if not reason.strip():
             raise Malformed("reason is empty; those who are refused will be told it")
-    if (kind := messages.KINDS_BY_NUMBER.get(request.kind)) is None:
+    if (kind := messages.KINDS_BY_NUMBER.get(request.kind)) is None or kind == "permission":
         raise Malformed("kind must be KIND_TOOL, KIND_PROMPT or KIND_RESOURCE")
     return workspaces.SetDisabled(entry=EntryName(kind, request.name), reason=reason)
 

@@ -71,6 +71,8 @@ def test_only_what_no_admin_may_do_names_a_workspace_without_on_behalf_of():
 def test_every_rpc_refuses_an_outsider_a_viewer_and_a_bad_key_and_changes_nothing(client):
     revision = call(client, "GetStatus").revision
     for method in DELEGABLE:
+        if method in ("ApproveCall", "DenyCall"):
+            continue  # they need a call that waits, as in test_waiting_calls.py
         for workspace, caller, code in (
             ("acme", {"user": "globex-boss"}, "not_a_member"),
             ("nowhere", {"user": "olga"}, "not_a_member"),
@@ -81,7 +83,7 @@ def test_every_rpc_refuses_an_outsider_a_viewer_and_a_bad_key_and_changes_nothin
         ):
             if method == "GetAdminAccess" and code.startswith("missing"):
                 continue  # it tells any member that they may do nothing
-            if method == "LeaveWorkspace" and code != "not_a_member":
+            if method in ("LeaveWorkspace", "ListWaitingCalls") and code != "not_a_member":
                 continue  # any member may, and no key or app
             with refused(code):
                 call(client, method, on_behalf_of=caller, **any_request(method, workspace))

@@ -32,6 +32,7 @@ METHODS = {
     method.name: method.input_type.fields_by_name
     for method in admin_pb2.DESCRIPTOR.services_by_name["AdminService"].methods
     if "on_behalf_of" in method.input_type.fields_by_name
+    and not method.name.endswith(("Call", "Calls"))  # those are in test_waiting_calls.py
 }
 READS = [name for name in METHODS if name.startswith(("List", "Get", "Explain", "Who", "Summ"))]
 APART = "DeleteWorkspace", "PreviewChange", "RestoreCredentials"  # the last is in test_holds.py

@@ -209,6 +209,9 @@ def test_the_commands_take_and_show_roles(services):
     assert "Billing * bill file /home/{user}/** (write)" in cli("roles list acme")
     cli("objects revoke role:Billing * file /home/{user}/**")
     assert cli("objects list acme")[0] == "USER KIND OBJECT ACCESS"
+    typo = ["objects", "grant", "role:Billing", "*", "file", "/home/${user}/**", "write"]
+    ran = run(*typo, ROLEGATE_SERVER=server, ROLEGATE_ADMIN_TOKEN=ADMIN_TOKEN)
+    assert (ran.code, '"/home/{user}/**"' in ran.err) == (0, True), ran
 
 
 # Applying

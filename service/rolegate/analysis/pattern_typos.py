@@ -111,6 +111,11 @@ def in_grants(rules: Iterable[Rule], catalog: Catalog) -> Iterator[RuleProblem]:
             yield RuleProblem(rule, *found, warning=True)
 
 
+def warning_for(rules: Iterable[Rule], catalog: Catalog) -> str:
+    """Returns the first warning about the grants of a change, or ""."""
+    return next((f"{one.message}; {one.fix}" for one in in_grants(rules, catalog)), "")
+
+
 def in_protections(catalog: Catalog, catalog_text: str) -> list[Problem]:
     """Such a typo leaves open what it was meant to protect."""
     file = TomlFile(CATALOG, catalog_text)

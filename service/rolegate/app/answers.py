@@ -100,6 +100,7 @@ def who_am_i(
         workspace_noun=catalog.workspace_noun,
         groups=me.groups,
         objects=map(messages.object_message, me.objects),
+        protected_objects=map(messages.object_message, me.protected),
     )
     for line in me.ending:
         _, holder, held, *_ = line.cells()

@@ -285,4 +285,5 @@ def tool_message(entry: Entry) -> policy_pb2.Tool:
         confirm=entry.confirm,
         limits=map(str, entry.rates),
         approval=entry.approval is not None,
+        approval_selectors=entry.approval_selectors,
     )

@@ -10,7 +10,7 @@ import typer
 
 from rolegate.cli.shared.admin import Editor, Reader, admin_command
 from rolegate.cli.shared.options import OnlyUser
-from rolegate.cli.shared.output import access_word
+from rolegate.cli.shared.output import access_word, warn
 from rolegate.model.names import ANY
 from rolegate.v1 import admin_pb2 as pb
 from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
@@ -54,7 +54,8 @@ def grant_object(
     request = pb.GrantObjectRequest(
         workspace=workspace, user=user, kind=kind, object=pattern, access=_ACCESS[access]
     )
-    editor.change(editor.client.admin.GrantObject, request)
+    if warning := editor.change(editor.client.admin.GrantObject, request).warning:
+        warn(warning)
 
 
 @admin_command(objects, "revoke")

@@ -6,10 +6,11 @@ from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from rolegate.decision.decide import caller_refusal, entry_refusal, out_of_scope
+from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
-from rolegate.model.addresses import WRITE, Access
+from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.decision import Refusal
@@ -34,6 +35,7 @@ class Identity:
     permissions: list[str] = field(default_factory=list)
     addresses: dict[str, Access] = field(default_factory=dict)
     objects: list[ObjectAccess] = field(default_factory=list)
+    protected: list[ObjectAccess] = field(default_factory=list)  # left out of `objects`
     groups: list[str] = field(default_factory=list)
     ending: list[Holding] = field(default_factory=list)  # the soonest first
     memberships: dict[str, tuple[str, ...]] = field(default_factory=dict)  # no roles if suspended
@@ -85,6 +87,7 @@ def identify(
         kinds = member.granted(credential.addresses if credential else None)
         me.addresses = dict(sorted(kinds.pop(ADDRESS, {}).items()))
         me.objects = _objects(policy.catalog, caller.user, kinds)
+        me.protected = _left_out(policy.catalog, member, me.objects)
     return me
 
 
@@ -101,6 +104,18 @@ def _objects(
     return sorted(ObjectAccess(*key, access) for key, access in found.items())
 
 
+def _left_out(catalog: Catalog, member: Member, objects: list[ObjectAccess]) -> list[ObjectAccess]:
+    """Returns the protections that the member's wildcards reach into, and that they lack."""
+    found: dict[tuple[str, str], Access] = {}
+    for kind, pattern, most in objects:
+        type_ = catalog.type_of(kind)
+        for one in type_.protections.cut_from(pattern) if type_.protections else ():
+            lacking = (a for a in (READ, most) if not member.may_use(kind, type_, one, a))
+            if access := next(lacking, None):
+                found[kind, one] = access
+    return sorted(ObjectAccess(*key, access) for key, access in found.items())
+
+
 def size_of_identity(
     policy: PolicyView, caller: Caller, workspace: str, memberships: bool, grants: bool
 ) -> int:
@@ -112,6 +127,8 @@ def size_of_identity(
     if grants and not caller_refusal(policy, caller, workspace):
         member = policy.member_for(caller, workspace)
         size += member.grant_count() if member else 0
+        kinds = policy.catalog.objects.values()
+        size += sum(len(kind.protections.patterns) for kind in kinds if kind.protections)
     return size
 
 

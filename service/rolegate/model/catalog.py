@@ -75,6 +75,10 @@ class Entry:
     def selectors(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(binding.selector for binding in self.objects))
 
+    @property
+    def approval_selectors(self) -> tuple[str, ...]:
+        return tuple(one.selector for one in self.approval.over) if self.approval else ()
+
     @cached_property
     def tree(self) -> Tree:
         """The arguments that the entry binds, as a tree of keys."""

@@ -1610,19 +1610,25 @@ class GrantObjectResponse(_message.Message):
 
     REVISION_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     revision: _builtins.str
     """The revision that holds the change."""
     changed: _builtins.bool
     """False if the policy was already so."""
+    warning: _builtins.str
+    """Set if the pattern looks as if it were meant to do more than match its own text,
+    as "!main" does. It says what to write.
+    """
     def __init__(
         self,
         *,
         revision: _builtins.str = ...,
         changed: _builtins.bool = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1093,6 +1093,7 @@ class PreviewChangeResponse(_message.Message):
     TRUNCATED_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     LEAVES_NO_OWNER_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     changed: _builtins.bool
     """False if the change would leave the rules as they are."""
     truncated: _builtins.bool
@@ -1103,6 +1104,8 @@ class PreviewChangeResponse(_message.Message):
     """True if nobody would keep `owner_role` without an expiry, apart from people who are
     suspended. Only the admin token may make such a change.
     """
+    warning: _builtins.str
+    """As in GrantObjectResponse."""
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The first 100 rules that it would add, as lines of a policy file."""
@@ -1132,10 +1135,11 @@ class PreviewChangeResponse(_message.Message):
         truncated: _builtins.bool = ...,
         revision: _builtins.str = ...,
         leaves_no_owner: _builtins.bool = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "leaves_no_owner", b"leaves_no_owner", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "role_effects", b"role_effects", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "leaves_no_owner", b"leaves_no_owner", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "role_effects", b"role_effects", "truncated", b"truncated", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

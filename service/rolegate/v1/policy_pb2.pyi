@@ -936,6 +936,7 @@ class Tool(_message.Message):
     CONFIRM_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     APPROVAL_FIELD_NUMBER: _builtins.int
+    APPROVAL_SELECTORS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name; for a resource, its URI or URI template."""
     confirm: _builtins.bool
@@ -960,6 +961,12 @@ class Tool(_message.Message):
     def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """How often one person may call it, such as "20/hour". All of them apply."""
 
+    @_builtins.property
+    def approval_selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The selectors of the numbers that decide whether a call needs approval. Refuse a
+        tool whose schema lacks one, or a small number under that name would skip it.
+        """
+
     def __init__(
         self,
         *,
@@ -970,10 +977,11 @@ class Tool(_message.Message):
         confirm: _builtins.bool = ...,
         limits: _abc.Iterable[_builtins.str] | None = ...,
         approval: _builtins.bool = ...,
+        approval_selectors: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_arguments", b"address_arguments", "approval", b"approval", "confirm", b"confirm", "limits", b"limits", "name", b"name", "requires", b"requires", "selectors", b"selectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_arguments", b"address_arguments", "approval", b"approval", "approval_selectors", b"approval_selectors", "confirm", b"confirm", "limits", b"limits", "name", b"name", "requires", b"requires", "selectors", b"selectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1238,6 +1246,7 @@ class WhoAmIResponse(_message.Message):
     GROUPS_FIELD_NUMBER: _builtins.int
     OBJECTS_FIELD_NUMBER: _builtins.int
     EXPIRIES_FIELD_NUMBER: _builtins.int
+    PROTECTED_OBJECTS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """The user: for a token, its owner. Empty for an invalid token."""
     workspace: _builtins.str
@@ -1301,6 +1310,12 @@ class WhoAmIResponse(_message.Message):
     def expiries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Expiry]:
         """The roles and groups that are held for a limited time, soonest first."""
 
+    @_builtins.property
+    def protected_objects(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """The protected patterns that lie within `objects`, but are not granted. `access` is
+        the least that is lacking. It is empty if `objects` is left out.
+        """
+
     def __init__(
         self,
         *,
@@ -1321,10 +1336,11 @@ class WhoAmIResponse(_message.Message):
         groups: _abc.Iterable[_builtins.str] | None = ...,
         objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
         expiries: _abc.Iterable[Global___Expiry] | None = ...,
+        protected_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "expiries", b"expiries", "groups", b"groups", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "objects", b"objects", "permissions", b"permissions", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "expiries", b"expiries", "groups", b"groups", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "objects", b"objects", "permissions", b"permissions", "protected_objects", b"protected_objects", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,12 +1,14 @@
 """The RPCs that change rules. Each request is read into a `Change`, and given to `make_change`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from rolegate.analysis.pattern_typos import warning_for
 from rolegate.app import messages
 from rolegate.app.admin.gate import read_delegate
 from rolegate.app.checks import Checks
@@ -20,7 +22,7 @@ from rolegate.formats.rule_file import FILES
 from rolegate.model import addresses, limits, names
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import EntryName
-from rolegate.model.errors import FailedPrecondition, Malformed
+from rolegate.model.errors import FailedPrecondition, Malformed, Outage
 from rolegate.model.objects import ADDRESS
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import storable_pattern
@@ -71,11 +73,17 @@ class Changes:
             change, caller, _if_revision(request), retry, known_people_only=known_only
         )
 
+        catalog = None
+        if isinstance(request, pb.GrantObjectRequest):
+            with suppress(Outage):  # it is only for a warning
+                catalog = (await self._checks.catalog_snapshot(context.deadline)).catalog
+
         outcome = await optimistic.make(database, author, submission)
 
         response_type = request.DESCRIPTOR.file.message_types_by_name[f"{author.action}Response"]
         response: Callable[..., Message] = GetMessageClass(response_type)
-        return response(revision=outcome.revision, changed=outcome.changed)
+        warning = {"warning": warning_for(outcome.edit.added, catalog)} if catalog else {}
+        return response(revision=outcome.revision, changed=outcome.changed, **warning)
 
     async def dry_run(
         self, request: DelegableRequest, caller: Caller | None, context: CallContext

@@ -6,6 +6,7 @@ from heapq import nsmallest
 
 from rolegate.analysis.impact import Held, Impact
 from rolegate.analysis.pattern_diff import GrantChange
+from rolegate.analysis.pattern_typos import warning_for
 from rolegate.app.admin.changes import Changes, DelegableRequest
 from rolegate.app.admin.gate import Gate, read_delegate, require_short_lists
 from rolegate.app.context import CallContext
@@ -71,6 +72,7 @@ class Previews:
             impact = Impact(policy, workspace, in_effect, {*removed, *forgotten})
             response = _effects(impact, getattr(asked, "user", ""), added, removed)
             response.leaves_no_owner = caller is None and bool(removed) and impact.leaves_no_owner()
+            response.warning = warning_for(added, policy.catalog)
             response.changed |= bool(forgotten)
             response.revision = revision
             return response

@@ -283,7 +283,9 @@ class EmbedFlags:
     ] = None
     database: Annotated[
         str | None,
-        flag("--database URL", "With --embed: the database of keys, apps and suspensions."),
+        flag(
+            "--database URL", "With --embed: the database of keys, apps, counts and waiting calls."
+        ),
     ] = None
     decision_log: Annotated[
         str | None,

@@ -69,7 +69,8 @@ def drift(
 
 def _mismatches(entry: ListedEntry, tool: Entry, catalog: Catalog) -> Iterator[tuple[str, str]]:
     shape = Shape([entry.schema], entry.schema)
-    for selector in shape.lacks((name for name, _ in tool.addresses), tool.selectors):
+    selectors = dict.fromkeys(tool.selectors + tool.approval_selectors)
+    for selector in shape.lacks((name for name, _ in tool.addresses), selectors):
         yield "argument_gone", f"the catalog checks {quoted(selector)}, which it does not take"
     if entry.read_only_hint is False and catalog.read_only.issuperset(tool.requires):
         yield "writes", "it says that it writes, but needs no permission beyond reading"

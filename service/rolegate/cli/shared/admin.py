@@ -138,7 +138,8 @@ class Editor(Writer):
         ),
     ] = None
 
-    def change(self, method: "UnaryUnaryMultiCallable[_Edit, _Edited]", request: _Edit) -> None:
+    def change(self, method: "UnaryUnaryMultiCallable[_Edit, _Edited]", request: _Edit) -> _Edited:
         if self.if_revision is not None:
             request.if_revision = self.if_revision
-        self.print_change(self.send(method, request))
+        self.print_change(response := self.send(method, request))
+        return response

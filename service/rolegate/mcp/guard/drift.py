@@ -41,7 +41,8 @@ class Drift:
         """Returns a `tool_changed` refusal if the schema lacks a bound argument, or else None."""
         if not is_bound(entry) or (shape := Shape([schema], schema)).is_free_form:
             return None
-        if not (gone := shape.lacks(entry.address_arguments, entry.selectors)):
+        selectors = *entry.selectors, *entry.approval_selectors
+        if not (gone := shape.lacks(entry.address_arguments, selectors)):
             return None
         name, argument = (json.dumps(text, ensure_ascii=False) for text in (entry.name, gone[0]))
         cause = f"{name} does not take the argument {argument}, which the catalog checks"
@@ -109,4 +110,4 @@ def catalog_entries(listed: ListAllowedToolsResponse) -> CatalogEntries:
 
 
 def is_bound(entry: Tool) -> bool:
-    return bool(entry.address_arguments or entry.selectors)
+    return bool(entry.address_arguments or entry.selectors or entry.approval_selectors)

@@ -150,6 +150,11 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
         "tools": tools.usable,
         "hidden_tools": [{"name": name, "why": why} for name, why in tools.hidden.items()],
     }
+    if me.protected_objects:
+        report["protected_and_not_granted"] = [
+            {"kind": o.kind, "object": o.object, "access": _ACCESS[o.access]}
+            for o in me.protected_objects
+        ]
     if me.app:
         report["app"] = me.app
     if not requester.workspace and not _refuses_caller(me, requester):

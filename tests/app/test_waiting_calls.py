@@ -167,7 +167,8 @@ def test_calls_expire_and_only_so_many_wait(on_sql):
     ids.append(filed(client, caller="kim"))
     for size in (8, 100):
         listed = pages(client, "ListWaitingCalls", workspace="acme", page_size=size)
-        assert [one.id for page in listed for one in page.calls] == ids
+        found = [(one.create_time.ToNanoseconds(), one.id) for page in listed for one in page.calls]
+        assert found == sorted(found) and sorted(id_ for _, id_ in found) == sorted(ids)
     with fails("INVALID_ARGUMENT", "page_token"):
         call(client, "ListWaitingCalls", workspace="acme", page_token="YWJj")
 

@@ -174,3 +174,13 @@ def test_a_restriction_on_the_last_line_is_kept(engine, catalog, policies, lines
     verdict(engine, "mina", tool="push", arguments={"to": "main"})
     cut_before(catalog, lines[0])
     assert verdict(engine, "mina", tool="push", arguments={"to": "main"}) == code
+
+
+def test_thresholds_survive_two_pauses(engine, catalog):
+    table = "[tools.pay.approval.over]"
+    append(catalog, "[tools.pay]", 'requires = ["emails:read"]', 'approval.by = "audit:read"')
+    append(catalog, table, "tip = 100", "amount = 100")
+    text, refund = catalog.read_text(), {"tip": 1, "amount": 9000}
+    for end in (len(text), text.index(table), text.index("amount = 100")):
+        catalog.write_text(text[:end])
+        assert verdict(engine, "mina", tool="pay", arguments=refund) == "approval_required"

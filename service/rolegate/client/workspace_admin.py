@@ -330,7 +330,7 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         return list((await all_pages(send, request, "calls")).calls)
 
     async def approve(self, call_id: str) -> waiting_call_pb2.WaitingCall:
-        """Lets another person's waiting call run once. A key or an app cannot do this."""
+        """Lets another person's waiting call run once. No key, app or tool's handler can."""
         request = self._request(waiting_call_pb2.ApproveCallRequest, id=call_id)
         return (await self._send(self._stub.ApproveCall, request)).call
 

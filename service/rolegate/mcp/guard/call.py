@@ -40,6 +40,11 @@ from rolegate.mcp._failures import (
 )
 from rolegate.mcp.guard.drift import ServedSchemas, is_bound
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester
+from rolegate.v1.waiting_call_pb2 import (
+    ApproveCallRequest,
+    DenyCallRequest,
+    ListWaitingCallsRequest,
+)
 
 ALLOWED = "allowed"  # the outcome of a call that ran
 
@@ -51,6 +56,8 @@ _Object = TypeVar("_Object", bound=Object)
 _ABOUT_THE_CALLER = {"invalid_token", "app_not_approved", "workspace_not_allowed", SUSPENDED}
 # These show that the caller has no access to the workspace at all.
 _NO_ACCESS = _ABOUT_THE_CALLER | {"not_a_member"}
+# The service would take these for the person's own, if the front end names them by user id.
+_APPROVERS_REQUESTS = ListWaitingCallsRequest, ApproveCallRequest, DenyCallRequest
 
 
 def new_call_id() -> str:
@@ -91,6 +98,7 @@ class CallChecker:
     revision: str = ""  # the policy's revision at the last check
     is_metered: bool = False  # the tool has a limit or an approval
     counted: bool = False  # a check has allowed the call, so further ones use up nothing
+    has_started: bool = False  # its handler has made a check, and so is running
     # Raises a Failure if the front end would not run the call, whatever the policy says.
     vet: Callable[[Target], Awaitable[None]] | None = None
 
@@ -134,7 +142,7 @@ class CallChecker:
         resolved: Resolved = (),
         objects: Objects = (),
     ) -> "Call":
-        """Checks a call that has started, or a probe. Raises Refused or Undecided."""
+        """Checks a call that was admitted, or a probe. Raises Refused or Undecided."""
         try:
             texts = [(kind, object_text(value), access) for kind, value, access in objects]
             decision = await self._ask(target, confirmed, resolved=resolved, resolved_objects=texts)
@@ -161,7 +169,8 @@ class CallChecker:
             audit_only=requester.audit_only,
             call_id=self.call_id,
             probe=self.probe,
-            recheck=self.counted,
+            # Until a call runs, a limit or an approval that its tool has just been given applies.
+            recheck=self.counted and (self.is_metered or self.has_started),
             drops_empty=drops_empty,
             **options,
         )
@@ -228,6 +237,9 @@ class CallChecker:
 
     async def administer(self, method: Any, request: Any) -> Any:
         """Calls AdminService, and raises its refusals and errors as `check` does."""
+        if isinstance(request, _APPROVERS_REQUESTS):
+            sentence = "only a person can see or decide waiting calls, and not their agent"
+            raise self.to_sdk_error(refused("beyond_own_access", sentence))
         try:
             return await cast(AdminClient, self.client).call(method, request)
         except AdminRefused as error:
@@ -358,6 +370,7 @@ class Call:
 
     async def _require(self, resolved: Resolved = (), objects: Objects = ()) -> None:
         self._checker.unawaited -= 1
+        self._checker.has_started = True
         await self._checker.check(
             self._target, confirmed=self._confirmed, resolved=resolved, objects=objects
         )

@@ -33,11 +33,15 @@ ANSWER_WITHIN = 600  # seconds
 _MOST_OPEN = 1000  # unanswered questions per caller
 _MOST_LINES = 50  # per list in a question
 _LONGEST_VALUE = 500
+_MOST_ROUNDS = (
+    10  # that one count or approval pays for, so that a call cannot be kept open for ever
+)
 
-# A `requestState` has the call's stage, its id and a random word, and then any of the handler's.
+# A `requestState` has the call's stage, how many rounds have run on its count, its id and a random
+# word, and then any state of the handler's.
 _ASKED, _CONFIRMED, _COUNTED = "confirmation", "confirmed", "counted"
 _STATE = re.compile(
-    rf"rolegate ({_ASKED}|{_CONFIRMED}|{_COUNTED}) (\S+) [^:]+(?::(.*))?", re.DOTALL
+    rf"rolegate ({_ASKED}|{_CONFIRMED}|{_COUNTED}) (\d\d?) (\S+) [^:]+(?::(.*))?", re.DOTALL
 ).fullmatch
 _KEY = "rolegate_confirmation"
 _STALE = "this answer has been used, has expired or is for another call; make the call anew"
@@ -83,6 +87,7 @@ class Confirmation:
         self._checker = checker
         self._target = target
         self._modern = is_modern(ctx)
+        self._rounds = 0
         self._state = (ctx.params or {}).get("requestState") if self._modern else None
         # This is taken now, because a handler may mutate its arguments.
         call = [checker.requester.workspace, target.kind, target.name, target.arguments]
@@ -92,11 +97,12 @@ class Confirmation:
         """Reads the request's answer, if any. Raises Refused unless it approves this very call."""
         if not (isinstance(self._state, str) and (found := _STATE(self._state))):
             return
-        stage, call_id, own = found.groups()
+        stage, rounds, call_id, own = found.groups()
         if self._pending.redeem(self._owner, self._digest(self._state)):
-            self._checker.call_id = call_id  # the repeated call keeps the id of the first round
-            self._checker.counted = stage != _ASKED
-            self._checker.is_metered = stage == _COUNTED
+            if int(rounds) < _MOST_ROUNDS:
+                self._checker.call_id = call_id  # the repeated call keeps the first round's id
+                self._rounds = int(rounds)
+                self._checker.counted = self._checker.is_metered = self._rounds > 0
         elif stage != _COUNTED:  # such a round is a new call, which counts or needs approval anew
             raise self._refused(_STALE)
         params = dict(self.ctx.params or {})
@@ -160,7 +166,9 @@ class Confirmation:
         self.given = True
 
     def _new_state(self, stage: str, own: str | None = None) -> str:
-        state = f"rolegate {stage} {self._checker.call_id} {secrets.token_urlsafe(16)}"
+        checker = self._checker
+        rounds = self._rounds + 1 if checker.is_metered and checker.counted else 0
+        state = f"rolegate {stage} {rounds} {checker.call_id} {secrets.token_urlsafe(16)}"
         state += "" if own is None else f":{own}"
         self._pending.issue(self._owner, self._digest(state))
         return state

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 from weakref import WeakSet
 
 from fastmcp import FastMCP
@@ -159,8 +160,8 @@ class _MountedCalls(_Calls):
             return await _go_on(context, call_next, arguments)
 
         call = running_call()
-        if call and call not in self._entered:  # the outer server has checked it
-            return await enter(None)
+        if call and call not in self._entered and await self._mount.is_behind(call._target, target):
+            return await enter(None)  # the outer server has checked it
         try:
             outer = await self._mount.outer(target)
         except Failure as failure:
@@ -188,8 +189,21 @@ class Mount:
     provider: FastMCPProvider
     transforms: Sequence[Transform]  # those up to the outermost server, innermost first
 
-    async def outer(self, target: Target) -> Target:
-        """Returns the target under the name that the outermost server, and the catalog, use."""
+    async def is_behind(self, checked: Target, target: Target) -> bool:
+        """Returns whether the outermost server passes a call of `checked` on as `target`."""
+        if checked.kind != target.kind:
+            return False
+        name = (await self.outer(target, may_differ=True)).name
+        # FastMCP encodes a URI again on its way in.
+        return name == checked.name or (
+            target.kind == "resource" and unquote(name) == unquote(checked.name)
+        )
+
+    async def outer(self, target: Target, *, may_differ: bool = False) -> Target:
+        """Returns the target under the name that the outermost server, and the catalog, use.
+
+        Unless its arguments `may_differ` there, it raises Failure if they do.
+        """
         name = target.name
         tool = await self.provider.server.get_tool(name) if target.kind == "tool" else None
         for transform in self.transforms:
@@ -199,7 +213,7 @@ class Mount:
             elif isinstance(transform, ToolTransform) and tool:
                 (seen,) = await transform.list_tools([tool.model_copy(update={"name": name})])
                 before, after = (set(t.parameters.get("properties", ())) for t in (tool, seen))
-                if before != after:
+                if before != after and not may_differ:
                     raise misconfigured(
                         f"{target.name!r} is mounted with other arguments, so a handler must call "
                         "it through the outermost server"

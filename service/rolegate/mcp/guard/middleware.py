@@ -237,13 +237,13 @@ class Guard:
         Raises Failure. The proxy calls this directly for a requester whom it already knows.
         """
         checker, confirmation = self._checker(ctx, call_next, requester), None
-        if self.vet:
-            checker.vet = partial(self.vet, ctx)
         try:
             if "requestState" in (ctx.params or ()):
                 confirmation = Confirmation(self._pending, ctx, checker, target)
                 confirmation.read_answer()
                 ctx = confirmation.ctx
+            if self.vet:
+                checker.vet = partial(self.vet, ctx)
             try:
                 call = await checker.admit(
                     target, confirmed=bool(confirmation and confirmation.given)

@@ -35,7 +35,7 @@ async def checked(
             raise
     if (call := running_call()) and guard.owns(call):
         checker = call._checker.for_nested_call(target)
-        checker.counted = is_counted
+        checker.counted = checker.is_metered = is_counted
         async with checker.reporting(target):
             inner = await checker.admit(target)
             with running(inner):

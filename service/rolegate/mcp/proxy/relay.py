@@ -28,7 +28,7 @@ from rolegate.mcp.proxy.caller_session import CallerSession
 from rolegate.mcp.proxy.downstream import LOG_LEVEL, Downstream, meta_of
 from rolegate.mcp.proxy.health import ANSWER_WITHIN, LIST_WITHIN
 from rolegate.mcp.proxy.listing import Page
-from rolegate.mcp.proxy.relayed_call import RelayedCall
+from rolegate.mcp.proxy.relayed_call import RelayedCall, require_resumable
 from rolegate.mcp.proxy.relayed_list import ListRelay
 from rolegate.mcp.proxy.server import Server
 from rolegate.mcp.proxy.subscriptions import ListenStreams, SessionSubscriber, Subscriber
@@ -133,15 +133,23 @@ class Relay:
         """Makes the tests of `call` beforehand, so that a call which fails one uses nothing up."""
         if ctx.method not in INPUT_REQUIRED_METHODS:
             return
+        if "requestState" in (ctx.params or ()):
+            await self._sealing(ctx, partial(self._vet, target))
+        else:
+            await self._vet(target, ctx)
+
+    async def _vet(self, target: Target, ctx: Context) -> Json:
         params = {**(ctx.params or {}), "arguments": target.arguments}
         server, name, checked = _rebuilt(view_of(ctx), ctx.method, params)
         await server.protection.check_call(ctx.method, checked)
         downstream = self._downstream(ctx, server)
         with _as_failure(server), await server.lease(downstream) as session:
             await session.upstream.connection()
+            require_resumable(session, params.get("requestState") if downstream.modern else None)
             page, _ = await _accepted_page(server, session, ctx.method, name, downstream)
         if downstream.modern and (schema := _header_schema(page, name)):
             _check_param_headers(ctx, schema, (ctx.params or {}).get("arguments") or {})
+        return {}
 
     async def serves(self, ctx: Context, tool: str) -> bool:
         """Returns whether a server has the tool, to word a refusal. True if it cannot tell soon."""

@@ -149,16 +149,20 @@ class RelayedCall:
         return _input_required(input_request) | {"requestState": state}
 
     async def _resume(self, state: str, answer: Json | None) -> Json:
-        # If the paused call is gone, starting it afresh would run it twice.
-        if (paused := self.session.paused.pop(state, None)) is None:
-            raise MCPError(types.INVALID_PARAMS, "Invalid or expired requestState")
-        queue, input_request, expiry = paused
+        require_resumable(self.session, state)
+        queue, input_request, expiry = self.session.paused.pop(state)
         expiry.cancel()
         queue.paused, queue.check = False, self.check
         if answer is None:
             return self._pause(queue, input_request)
         input_request.ask(_given(answer))
         return await self._follow(queue)
+
+
+def require_resumable(session: CallerSession, state: str | None) -> None:
+    """Raises if a state is for a paused call that is gone. Starting afresh would run it twice."""
+    if state is not None and state.startswith(_PAUSED) and state not in session.paused:
+        raise MCPError(types.INVALID_PARAMS, "Invalid or expired requestState")
 
 
 def _for_upstream(answers: Json) -> Json | None:

@@ -197,10 +197,10 @@ def _laxer(entry: Entry, before: Entry) -> bool:
 
 
 def _approves_more(rule: ApprovalRule | None, before: ApprovalRule | None) -> bool:
-    """The lines of an `over` table can be cut off. So can digits, but that only lowers a number."""
+    """An `over` table can be cut off, whole or in part. Lost digits only lower a number."""
     if rule is None or before is None:
         return before is not None
-    return bool(rule.over) and len(rule.over) < len(before.over)
+    return bool(rule.over) and (not before.over or len(rule.over) < len(before.over))
 
 
 def _protected(catalog: Catalog | None) -> dict[str, ObjectType]:

@@ -18,10 +18,9 @@ def with_target_as_object(entry: Entry, request: Request, kind: str, value: str)
     The target's properties count as arguments, where the entry binds them. If no arguments were
     sent and one binding is left, the target fills it. Otherwise the target must be granted too.
     """
-    properties = request.properties or {}
-    bound = {key: properties[key] for key in entry.tree.below if key in properties}
+    bound = _bound(entry, kind, request.properties) if request.properties else {}
     for key in bound.keys() & request.arguments.keys():
-        if repr(bound[key]) != repr(request.arguments[key]):  # since 1 == True
+        if not _is_same(bound[key], request.arguments[key]):
             raise Malformed(f"{quoted(key)} differs between the arguments and the resource")
     arguments = {**bound, **request.arguments} if bound else request.arguments
 
@@ -59,6 +58,21 @@ def access_to(entry: Entry, kind: str) -> Access:
     if not found:
         raise Unanswerable(f"{quoted(entry.name)} takes no object of the kind {quoted(kind)}")
     return READ if READ in found else WRITE
+
+
+def _bound(entry: Entry, kind: str, properties: Mapping[str, object]) -> dict[str, object]:
+    """Returns the properties that the entry binds, and that hold something.
+
+    If it has one binding of the target's own kind, that is for the target's id.
+    """
+    own = [binding.steps[0].key for binding in entry.bindings if binding.kind == kind]
+    keys = (key for key in entry.tree.below if own != [key])
+    return {key: properties[key] for key in keys if properties.get(key) not in (None, "", [], {})}
+
+
+def _is_same(one: object, other: object) -> bool:
+    """5 is 5.0, but 1 is not true, though Python says so."""
+    return repr(one) == repr(other) or ({type(one), type(other)} == {int, float} and one == other)
 
 
 def _named(entry: Entry, arguments: Mapping[str, object], kind: str) -> list[str]:

@@ -102,10 +102,13 @@ def test_properties_fill_only_the_bindings_that_they_name(pdp):
     assert pdp.verdict(asking("morty", "can_update_todo", owner="morty")) == "error"
     assert pdp.verdict(asking("beth", "attach", title="x")) == "object_required"
     assert pdp.verdict(asking("beth", "attach", path="/srv/a", ID=1)) == "allowed"
-    assert pdp.verdict(asking("beth", "attach", path="")) == "invalid_object"
+    assert pdp.verdict(asking("beth", "attach", path="")) == "object_required"
     assert (
         pdp.verdict(asking("beth", "read", "file", "/etc", path="/srv/a")) == "object_not_granted"
     )
+    assert pdp.verdict(asking("beth", "read", "file", "/srv/a", path="A title")) == "allowed"
+    assert pdp.verdict(asking("beth", "read", "file", "/srv/a", {}, path="/srv/a")) != "allowed"
+    assert pdp.verdict(asking("beth", "refund", "order", "1", {}, amount=None)) == "error"
     claimed = asking("morty", "can_update_todo", arguments={"ownerID": "morty"}, ownerID="rick")
     assert pdp.refuses("evaluation", claimed)[0] == 400
 
@@ -152,6 +155,7 @@ def test_a_limit_of_zero_finds_nothing_and_a_limit_cannot_change(pdp):
 
     none, two = (pdp.ask("search/subject", page(limit=limit)) for limit in (0, 2))
     assert none["results"] == []
+    assert pdp.refuses("search/subject", page(limit=0, token=none["page"]["next_token"]))[0] == 400
     assert pdp.found("subject", page(token=none["page"]["next_token"])) == sorted(PEOPLE)
     assert pdp.found("subject", page(token=two["page"]["next_token"])) == ["morty", "rick"]
     assert pdp.refuses("search/subject", page(limit=3, token=two["page"]["next_token"]))[0] == 400
@@ -180,3 +184,4 @@ def test_only_whole_arguments_ask_for_an_approval(pdp):
         "approval_id" not in pdp.ask("evaluation", whole | {"context": {"probe": True}})["context"]
     )
     assert pdp.ask("evaluation", whole)["context"]["approval_id"]
+    assert pdp.verdict(whole | {"context": {"recheck": True}}) == "allowed"

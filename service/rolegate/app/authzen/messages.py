@@ -54,7 +54,7 @@ def read_evaluation(workspace: str, body: Json) -> Request:
     if context:
         request.confirmed = context.get("confirmed") is True
         request.probe = context.get("probe") is True
-        request.recheck = context.get("recheck") is True
+        request.recheck = request.approved = context.get("recheck") is True
         if context.get("call_id") is not None:
             request.call_id = call_id_of(text(context, "context", "call_id"))
     return request

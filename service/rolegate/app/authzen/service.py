@@ -71,6 +71,8 @@ class _Results:
             earlier, after = int(parts[2]), parts[3]
             if limit is not None and self._size != earlier:
                 raise Malformed("page.limit must be the same for every page of a search")
+            if limit == 0:  # or a client that follows the tokens would never finish
+                raise Malformed("page.limit is 0, so no page has results; leave it out")
             if limit is None:  # as in the specification's own example
                 self._size = earlier or _PAGE
         self._after = Page(SimpleNamespace(page_size=0, page_token=after)).after

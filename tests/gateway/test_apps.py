@@ -8,6 +8,7 @@ from mcp.client.extension import advertise
 from rolegate.mcp.proxy.extensions import APPS, WITH_APPS
 from tests.gateway.locking import LockedGateway, tool
 from tests.mcp.support import NEW, OLD
+from tests.support.policies import append
 
 pytestmark = pytest.mark.anyio
 
@@ -54,3 +55,20 @@ async def test_only_a_client_with_apps_gets_an_accepted_view(tmp_path, lock):
         async with gateway.connect(key, **SHOWS_APPS) as client:
             names = {each.name for each in (await client.list_tools()).tools}
             assert ("notes_read" in names) != has_view
+
+
+async def test_a_view_that_could_come_from_another_server_is_dropped(tmp_path):
+    gateway = LockedGateway(tmp_path)
+    gateway.add("other", tools=[])
+    append(
+        gateway.policies / "catalog.toml",
+        '[resources."other/ui://notes/board"]',
+        'requires = ["use"]',
+    )
+    serve_view(gateway)
+    key = gateway.key()
+    with gateway:
+        for path, name, meta in (("/mcp", "notes_read", {"ui": {}}), ("/mcp/notes", "read", VIEW)):
+            async with gateway.connect(key, path, **SHOWS_APPS) as client:
+                listed = {each.name: each.meta for each in (await client.list_tools()).tools}
+                assert listed[name] == meta

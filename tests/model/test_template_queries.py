@@ -23,6 +23,8 @@ TEMPLATES = Templates([SHELF, *OTHERS], withheld=["notes://shelves/gone"])
         ("?tags=a", {"tags": ["a"]}),
         ("?tags=a&tags=b", {"tags": ["a", "b"]}),
         ("?sort=a+b", {"sort": ["a+b", "a b"]}),
+        ("?sort=a,b", {"sort": ["a,b", "a", "b"]}),
+        ("?sort=a%2Cb", {"sort": "a,b"}),
         ("?sort=", {"sort": [""]}),
     ],
 )

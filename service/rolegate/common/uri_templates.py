@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from urllib.parse import unquote, unquote_plus
 
 # {name} matches one segment, and {+name} matches a path of several.
 VARIABLE = re.compile(r"\{\+?([A-Za-z_][A-Za-z0-9_]*)\}")
@@ -37,3 +38,9 @@ def entry_for(template: str, entries: Collection[str]) -> str | None:
     if stem in entries:
         return stem
     return min((entry for entry in entries if entry.startswith(stem + "{?")), default=None)
+
+
+def readings_of(written: str) -> list[str]:
+    """Decodes a value of a query in each way that servers do. Some split it at its commas."""
+    parts = dict.fromkeys((written, *written.split(",")))
+    return [*dict.fromkeys(decode(part) for part in parts for decode in (unquote, unquote_plus))]

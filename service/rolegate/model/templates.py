@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Collection
 from typing import Any
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import unquote
 
 from rolegate.common.text import loosely
-from rolegate.common.uri_templates import VARIABLE, split_query, variables_of
+from rolegate.common.uri_templates import VARIABLE, readings_of, split_query, variables_of
 from rolegate.model import limits, paths
 from rolegate.model.errors import Malformed
 from rolegate.model.names import quoted
@@ -97,7 +97,7 @@ def _query(query: str, parameters: Collection[str]) -> dict[str, str | list[str]
             return None
         if re.search("[/?#]", written) or _ESCAPES_ITS_VALUE(loosely(written)):
             return None
-        values.setdefault(name, []).extend(dict.fromkeys((unquote(written), unquote_plus(written))))
+        values.setdefault(name, []).extend(readings_of(written))
     # An empty value may mean the default, or else the root.
     return {
         name: found[0] if name in parameters and len(found) == 1 and found[0] else found

@@ -37,6 +37,20 @@ def has_view(definition: object) -> bool:
     return False
 
 
+def views_of(tool: Json) -> list[str]:
+    """Returns the URI of a tool's view, once for each spelling that it uses."""
+    meta = tool.get("_meta") or {}
+    found = ui.get("resourceUri") if isinstance(ui := meta.get("ui"), dict) else None
+    return [uri for uri in (found, meta.get("ui/resourceUri")) if isinstance(uri, str)]
+
+
+def without_view(tool: Json) -> Json:
+    meta = {key: value for key, value in tool["_meta"].items() if key != "ui/resourceUri"}
+    if isinstance(ui := meta.get("ui"), dict):
+        meta["ui"] = {key: value for key, value in ui.items() if key != "resourceUri"}
+    return tool | {"_meta": meta}
+
+
 def _apps_settings(capabilities: object) -> object:
     match capabilities:
         case {"extensions": dict(extensions)}:

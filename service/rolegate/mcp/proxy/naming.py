@@ -29,6 +29,7 @@ from rolegate.mcp.guard import lists
 from rolegate.mcp.guard.lists import LISTS, OWN_TOOLS, WITHHELD
 from rolegate.mcp.guard.protocol import Context, Json, session_of
 from rolegate.mcp.guard.requesters import RequesterResolver
+from rolegate.mcp.proxy.extensions import has_view, views_of, without_view
 from rolegate.mcp.proxy.transport.session import Handle
 from rolegate.mcp.proxy.view import View, view_of
 
@@ -108,6 +109,9 @@ class Naming:
         elif view.merged:
             servers = frozenset(view.servers)
             shown = lambda name: name if name in OWN_TOOLS else merged_name(name, servers)  # noqa: E731
+        if view.merged and section == "tools" and any(map(has_view, page[key])):
+            uris = _UriNames(view.allowed.entries["resources"] if view.allowed else (), view)
+            page[key] = [*map(uris.with_own_view_only, page[key])]
         page[key] = [entry | {name: shown(entry[name])} for entry in page[key]]
         if unfit := page.get("_meta", {}).get(WITHHELD):
             renamed = [entry | {name: shown(entry[name])} for entry in unfit]
@@ -283,6 +287,15 @@ class _UriNames:
             owners.update(owner for owner, stem in self._stems if stem.startswith(start))
             owners.update(*(of for each, of in self._exact.items() if each.startswith(start)))
         return _SCHEME + name if owners - {server} or uri.startswith(_SCHEME) else uri
+
+    def with_own_view_only(self, tool: Json) -> Json:
+        """Drops a view whose URI could lead to another server, which would get the tool's results.
+
+        A view's URI must begin with ui://, so it cannot be respelled.
+        """
+        server = tool["name"].partition("/")[0]
+        is_own = all(self.shown(f"{server}/{uri}") == uri for uri in views_of(tool))
+        return tool if is_own else without_view(tool)
 
 
 def _subscribed(ctx: Context) -> dict[str, str]:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from rolegate.client import RolegateError
 from rolegate.client.interface import AccountClient
@@ -21,6 +21,7 @@ from rolegate.common.own_files import own_files
 from rolegate.common.protected import Protected
 from rolegate.common.selectors import LONGEST_VALUE, Fault, Tree, fold, parse
 from rolegate.common.text import printable
+from rolegate.common.uri_templates import readings_of
 from rolegate.mcp._failures import Refused, refused
 from rolegate.mcp._time_shares import in_thread
 from rolegate.mcp.guard.protocol import Json
@@ -88,7 +89,8 @@ class Protection:
         if "uri" in params:
             bound: dict[str, bool] = {}
             uri, (stem, _, query) = params["uri"], params["uri"].partition("?")
-            others = dict.fromkeys((value for _, value in parse_qsl(query)), False)
+            written = (pair.partition("=")[2] for pair in query.split("&"))
+            others = {value: False for one in written for value in readings_of(one) if value}
             others |= dict.fromkeys((uri, uri.partition("://")[2], stem.partition("://")[2]), True)
         else:
             name, arguments = params["name"], params["arguments"]

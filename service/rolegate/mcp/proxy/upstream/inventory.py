@@ -13,7 +13,7 @@ from mcp.types.version import LATEST_PROTOCOL_VERSION
 
 from rolegate.mcp.guard.lists import LISTS, SCANNING, WITHHELD, Section
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.extensions import WITH_APPS
+from rolegate.mcp.proxy.extensions import WITH_APPS, has_view
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
 from rolegate.mcp.proxy.transport.wire import encode
 from rolegate.mcp.proxy.upstream.connection import Request
@@ -27,8 +27,9 @@ _PAGE_TIMEOUT = 120  # seconds, for one page
 # Servers without an SDK often report an unknown method with another code, so match the text too.
 _NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not implemented", re.I)
 # Some servers list a tool only to a client that can answer its questions, or show its view.
-_ANY_CLIENT: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
-_ANY_CLIENT |= {"extensions": WITH_APPS}
+_ANSWERS: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
+_SHOWS_VIEWS: Json = {"extensions": WITH_APPS}
+_ANY_CLIENT = _ANSWERS | _SHOWS_VIEWS
 
 
 async def page(upstream: Upstream, request: Request) -> Json:
@@ -94,7 +95,7 @@ async def read_inventory(source: UpstreamSettings, *, for_lock: bool = True) -> 
     A server that speaks both protocol revisions is asked in both, because an aggregator may
     silently leave out those of its own servers that speak the other revision.
 
-    With `for_lock`, it is asked again as a client with no capabilities, which may be given other
+    With `for_lock`, it is asked again as clients with fewer capabilities, which may be given other
     definitions.
     """
     scanning = replace(source, env={**source.env, SCANNING: "1"})
@@ -108,8 +109,10 @@ async def read_inventory(source: UpstreamSettings, *, for_lock: bool = True) -> 
         )
     if for_lock:
         plain = Inventory(definitions=inventory.definitions)
-        for revision in (True, False) if modern else (False,):
-            await _add(plain, source, modern=revision, capabilities={})
+        has_views = any(map(has_view, inventory.entries["tools"].values()))
+        for capabilities in ({}, _ANSWERS, _SHOWS_VIEWS) if has_views else ({},):
+            for revision in (True, False) if modern else (False,):
+                await _add(plain, source, modern=revision, capabilities=capabilities)
     return inventory
 
 

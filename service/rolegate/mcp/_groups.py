@@ -99,7 +99,8 @@ class TokenGroups:
 def _means_member(value: object) -> bool:
     """Accepts `true`, and Zitadel's map from the id to the domain of each granting organization."""
     if isinstance(value, Mapping):
-        return bool(value) and all(isinstance(each, str) for each in value.values())
+        is_granting = (str(id_).isdigit() and isinstance(of, str) for id_, of in value.items())
+        return bool(value) and all(is_granting)
     return value is True
 
 

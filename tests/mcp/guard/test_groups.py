@@ -46,7 +46,7 @@ def groups_of(source, **claims):
         ("groups", {"groups": "Sales Team"}, ("Sales Team",)),
         ("groups", {"groups": [1, None, ["a"], {"a": 1}, "", "\ud800", "x" * 256, "b"]}, ("b",)),
         ("groups", {"groups": {"a": True, "b": False, "c": "false", "d": {}, "e": None}}, ("a",)),
-        ("roles", {"roles": {"a": {"71": "acme.example"}, "b": {"active": False}}}, ("a",)),
+        ("roles", {"roles": {"a": {"71": "acme.example"}, "b": {"status": "revoked"}}}, ("a",)),
         ("realm_access", {"realm_access": {"roles": ["a"]}}, ()),
         ("groups", {"roles": ["a"]}, ()),
         ("realm_access.roles", {"realm_access": {"roles": ["a"]}}, ("a",)),

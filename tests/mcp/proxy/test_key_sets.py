@@ -45,6 +45,12 @@ async def test_the_members_that_a_key_has_still_bind(provider, members):
         await KeySet(f"{provider.url}/keys").claims(jwt.encode(CLAIMS, RSA, "RS256", {"kid": "a"}))
 
 
+async def test_an_empty_member_binds_nothing(provider):
+    provider.keys = [public(RSA, kid="a", key_ops=[], alg="", use=None)]
+    token = jwt.encode(CLAIMS, RSA, "RS256", {"kid": "a"})
+    assert await KeySet(f"{provider.url}/keys").claims(token) == CLAIMS
+
+
 async def test_a_secret_in_a_key_set_signs_nothing(provider):
     provider.keys = [{"kty": "oct", "k": "c3Nz" * 11}]
     with pytest.raises(jwt.InvalidAlgorithmError):

@@ -53,8 +53,12 @@ class _App(StarletteOAuth2App):
         for again in (False, True):
             keys = signing_keys(await self.fetch_jwk_set(force=again))
             for signer in possible_signers(keys, header):
+                try:
+                    key = jwk.import_key(signer)
+                except (JoseError, ValueError, TypeError):  # a malformed key has signed nothing
+                    continue
                 with suppress(BadSignatureError):
-                    return jwt.decode(value, jwk.import_key(signer), registry=registry)
+                    return jwt.decode(value, key, registry=registry)
         raise BadSignatureError("none of the provider's keys has signed the token")
 
 

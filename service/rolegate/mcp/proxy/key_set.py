@@ -1,6 +1,6 @@
 """Checks a JWT's signature with its issuer's key set, in which `kid`, `use` and `alg` are optional.
 
-Where the token or a key has no `kid`, each key that suits the token's algorithm is tried.
+Where the token or a key has no `kid`, the keys that suit the token's algorithm are tried.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ _NEEDS = {f"{family}{bits}": ("RSA",) for family in ("RS", "PS") for bits in (25
     "Ed448": ("Ed448",),
 }
 _IN_PYJWT = _NEEDS.keys() & jwt.algorithms.get_default_algorithms().keys()
+_MOST_TRIED = 10  # keys for one token, since anyone can send a forged one that names no key
 # These are all in seconds.
 _CLOCK_SKEW = 30
 _CACHED_FOR = 300
@@ -39,26 +40,32 @@ _RETRY_AFTER = 2  # when the key set could not be fetched
 
 
 def signing_keys(key_set: object) -> list[Json]:
-    """Returns those of a key set's keys that are not marked for another purpose."""
-    keys = key_set.get("keys") if isinstance(key_set, dict) else None
+    """Returns a key set's keys that are not marked for another purpose, less any empty members."""
+    listed = key_set.get("keys") if isinstance(key_set, dict) else None
+    keys = (
+        {member: value for member, value in key.items() if value not in (None, "", [])}
+        for key in (listed if isinstance(listed, list) else ())
+        if isinstance(key, dict)
+    )
     return [
         key
-        for key in (keys if isinstance(keys, list) else ())
-        if isinstance(key, dict) and key.get("use") in ("sig", None)
-        if not isinstance(uses := key.get("key_ops"), list) or "verify" in uses
+        for key in keys
+        if key.get("use", "sig") == "sig"
+        if not isinstance(uses := key.get("key_ops"), list) or "verify" in uses or "sign" in uses
     ]
 
 
 def possible_signers(keys: list[Json], header: Mapping[str, Any]) -> list[Json]:
     """Returns the keys that may have signed a token with this unverified header."""
     key_id, algorithm = header.get("kid"), str(header.get("alg"))
-    return [
+    signers = [
         key
         for key in keys
-        if not key_id or key.get("kid") in (key_id, None, "")
+        if not key_id or key.get("kid") in (key_id, None)
         if key.get("alg") in (algorithm, None)
         if (key.get("crv") or key.get("kty")) in _NEEDS.get(algorithm, ())
     ]
+    return sorted(signers, key=lambda key: key.get("kid") != key_id)[:_MOST_TRIED]
 
 
 class KeySet:

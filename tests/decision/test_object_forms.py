@@ -3,6 +3,7 @@
 The model treats a pattern as the set of values that it matches, in a small world of values.
 """
 
+import os
 import re
 from collections import Counter
 from fractions import Fraction
@@ -180,10 +181,10 @@ def some_value(random, model, user, kind):
     return random.choice(shortest or WORLD[kind])
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.soak)])
-def test_checks_agree_with_the_model_and_casbin_before_and_after_an_edit(seeds):
+@pytest.mark.hypothesis  # so that `make soak` runs it, at full length
+def test_checks_agree_with_the_model_and_casbin_before_and_after_an_edit():
     seen = Counter()
-    for seed in seeds:
+    for seed in range(400 if os.environ.get("SOAK") else 25):
         random = Random(seed)
         protected = {k: [p for p in v if random.random() < 0.5] for k, v in PROTECTABLE.items()}
         catalog, lines = catalog_with(protected), some_lines(random)

@@ -3,6 +3,7 @@
 import pytest
 
 from rolegate.decision.decide import decide
+from rolegate.decision.identity import identify
 from rolegate.formats.catalog_file import read_catalog
 from rolegate.model.callers import Caller
 from rolegate.model.problems import InvalidPolicy
@@ -17,7 +18,7 @@ approve = "Approve refunds"
 [objects]
 amount = "number"
 force = "name"
-file = { type = "path", protected = ["/srv/payroll", "/srv/r\u00e9sum\u00e9/**"] }
+file = { type = "path", protected = ["/srv/payroll", "/srv/r\u00e9sum\u00e9/**", "/srv/case #1"] }
 branch = { type = "name", protected = ["main", "42"] }
 [tools.use]
 requires = ["use"]
@@ -70,7 +71,7 @@ def said(tool, arguments, **fields):
         ({"branch": "main"}, 'the branch "main" is protected, and needs a grant of its own'),
         (
             {"file": "/srv"},
-            'the file "/srv" could reach "/srv/payroll/**", which is protected, and needs a grant '
+            'the file "/srv" could reach "/srv/case #1/**", which is protected, and needs a grant '
             "of its own",
         ),
     ],
@@ -89,10 +90,46 @@ def test_no_other_spelling_gets_round_a_protection():
         "{payroll,a}",
         "payroll?a",
     ]
-    branches = ["MAIN", " main", "'main'", "main.", "ma*", "%6dain", 42, 42.0, "042", "+42", "42.0"]
+    branches = [
+        "MAIN",
+        ":/fix:main",
+        "ma\u034fin",
+        " main",
+        "'main'",
+        "main.",
+        "ma*",
+        "%6dain",
+        42,
+        42.0,
+        "042",
+        "+42",
+        "42.0",
+    ]
     calls = [{"file": f"/srv/{one}"} for one in files] + [{"branch": one} for one in branches]
     assert [call for call in calls if "is protected" not in said("use", call)] == []
     assert said("use", {"file": "/srv/payroll2/a", "branch": "main2"}) == "allowed"
+
+
+def test_a_protection_leaves_its_neighbours_open():
+    def is_open(name):
+        return said("use", {"file": f"/srv/{name}"}) == "allowed"
+
+    assert all(map(is_open, ["case #2/a", "case/a", "[draft] plan.md", "p[1].txt", "{a,b}.txt"]))
+    closed = [
+        "case #1/a",
+        "Case #1;x/a",
+        "payroll#x/a",
+        "[p]ayroll",
+        "pay{r,x}oll/a",
+        "{a,payroll/a}",
+    ]
+    assert not any(map(is_open, closed))
+
+
+def test_who_am_i_tells_what_a_wide_grant_leaves_out():
+    policy = build(read_catalog(CATALOG), rules(f"{LINES}\np, kim, acme, branch, main, read"))
+    left_out = identify(policy, Caller("kim"), "acme").protected
+    assert left_out[:2] == [("branch", "42", "read"), ("branch", "main", "write")]
 
 
 def test_false_is_no_name_where_it_may_stand_in_for_what_was_trimmed():
@@ -123,6 +160,7 @@ def test_whatever_is_not_plainly_within_the_threshold_needs_approval():
         ('[objects.n]\ntype = "number"\nprotected = ["5"]', "a number cannot be protected"),
         ('[objects.n]\ntype = "name"\nprotected = ["true"]', "cannot be protected"),
         ('[objects.n]\ntype = "name"\nprotected = ["*"]', "protects everything"),
+        ('[objects.n]\ntype = "path"\nprotected = ["/a/%2A%2A"]', "may ignore or expand"),
         ('[objects.n]\ntype = "name"\nprotect = ["a"]', 'unknown key "protect"'),
         ('[objects.n]\ntype = "path"\nprotected = ["/home/{user}/**"]', "the same for everyone"),
         ('[objects.n]\ntype = "path"\nprotected = ["/srv/*"]', 'did you mean "/srv/**"'),

@@ -54,11 +54,13 @@ def test_windows_paths():
         [
             *(r"D:\Work", r"d:/Work\a b.txt", r"\\?\D:\Work\a", "file:///d%3A/Work/a%20b"),
             *(r"\\nas\team\a", r"\\?\UNC\Nas\team\a", r"C:\Users\kim\a", r"D:\Work\~$a.docx"),
+            *("D:/Work/\u4f1a\u8bae\uff1a\u7eaa\u8981\uff1f.docx", "D:/Work/and\u2026/a"),
         ],
         [
             *(r"C:\Work\a", r"D:\work\a", r"D:Work\a", r"\Work\a", r"D:\Work\..\a", r"\\.\D:\Work"),
             *(r"D:\Work\NUL", r"D:\Work\con .txt", "D:/Work/COM\u00b9", r"D:\Work\.%EMPTY%.\a"),
             *(r"\\nas\other\a", r"C:\Users\bo", r"C:\Users\{user}\a", "file://nas/team/a"),
+            "D:/Work/a\uff1a\uff1a$DATA",
         ],
     )
 

@@ -31,7 +31,9 @@ def printable(text: str, most: int) -> str:
 def loosely(text: str) -> str:
     """Returns the text without differences that a URL parser or a file system might ignore."""
     for _ in range(3):  # some servers decode more than once
-        text = unquote(normalize("NFKD", text)).casefold()
+        text, before = unquote(normalize("NFKD", text)).casefold(), text
+        if text == before:
+            break
     return normalize("NFKD", text)
 
 

@@ -4,11 +4,12 @@ It is worked out again for each call, so that no cache can outlive a role that e
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence, Set
-from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
+from typing import Any, TypeVar, cast
 
-from rolegate.decision.holders import NO_HOLDER, Holder, Key, key_of
+from rolegate.decision.holders import NO_HOLDER, Granted, Holder, Key, key_of
 from rolegate.decision.pattern_index import PatternIndex
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.workspace import Workspace
@@ -17,15 +18,18 @@ from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.numbers import bounds
 from rolegate.model.objects import ADDRESS, ObjectType, within_allowlist
 from rolegate.model.personal import USER, expanded, spellings
+from rolegate.model.protections import Reach
 from rolegate.model.rules import AnyGrant, Holding, Membership, RoleGrant
 
+_T = TypeVar("_T")
+_FEW = 8
 _NONE: Set[str] = frozenset()
 
 
 class Member:
     """A user in a workspace. With no `roles` they are not a member, and no grant counts."""
 
-    __slots__ = ("_at", "_own", "_user", "_workspace", "groups", "roles")
+    __slots__ = ("_at", "_known", "_own", "_user", "_workspace", "groups", "roles")
 
     def __init__(
         self, workspace: Workspace, user: str, asserted: Collection[str], at: datetime | None
@@ -34,6 +38,7 @@ class Member:
         own = self._own = workspace.people.get(user, NO_HOLDER)
         self._workspace, self._user, self._at = workspace, user, at
         self.roles, self.groups = own.roles, _NONE
+        self._known: dict[object, Any] | None = None
         if own.links or asserted:
             self._follow_links(asserted)
 
@@ -46,11 +51,11 @@ class Member:
         {user} in `value` is plain text. It does not look at protections below a path.
         """
         if kind == ADDRESS:
-            return self._holds(kind, type_, type_.patterns_over(value), value, access)
-        if self._holds(kind, type_, type_.literal_patterns_opening(value), value, access):
+            return self._holds(kind, type_, type_.patterns_over(value), value, value, access)
+        if self._holds(kind, type_, type_.literal_patterns_over(value), value, value, access):
             return True
         return any(
-            self._holds(kind, type_, patterns, spelled, access)
+            self._holds(kind, type_, patterns, value, spelled, access)
             for patterns, spelled in self._indexed(kind, type_, value, access)
         )
 
@@ -58,10 +63,21 @@ class Member:
         self, kind: str, type_: ObjectType, value: str, access: Access, *, shallow: bool
     ) -> str:
         """Returns a protection that is not granted, though a tool could reach it by the value."""
-        within = type_.protections.within(value, shallow=shallow) if type_.protections else ()
-        for pattern, spelled_alike in within:
-            if not (spelled_alike and self.may_use(kind, type_, pattern, access)):
-                return pattern
+        if (protections := type_.protections) is None:
+            return ""
+
+        def holds(pattern: str) -> bool:
+            return self._once(
+                (kind, access, pattern), partial(self.may_use, kind, type_, pattern, access)
+            )
+
+        def first_lack(reach: Reach) -> str:
+            within = protections.in_reach(reach)
+            return next((one for one, is_alike in within if not (is_alike and holds(one))), "")
+
+        for reach in protections.reaches(value, shallow=shallow):
+            if lack := self._once((kind, access, reach), partial(first_lack, reach)):
+                return lack
         return ""
 
     def grants_over(self, kind: str, type_: ObjectType, value: str) -> Iterator[AnyGrant]:
@@ -69,10 +85,9 @@ class Member:
 
         They may give too little access, or lie outside a protection.
         """
-        plain = replace(type_, protections=None)
-        patterns = {*plain.literal_patterns_opening(value)}
+        patterns = {*type_.literal_patterns_over(value)}
         for access in (READ, WRITE) if kind != ADDRESS else ():
-            patterns.update(*(some for some, _ in self._indexed(kind, plain, value, access)))
+            patterns.update(*(some for some, _ in self._indexed(kind, type_, value, access)))
         keys = {key_of(kind, pattern) for pattern in patterns}
 
         def matching(holder: Holder) -> Holder:
@@ -109,7 +124,9 @@ class Member:
             ranges = chain.from_iterable(index.patterns[:most] for index in indexes)
             return PatternIndex(type_, ranges).patterns[:most]
         own = (expanded(one, self._user) for index in indexes for one in index.patterns[:most])
-        return [*dict.fromkeys(filter(None, own))][:most]
+        # An id may not be in its type's spelling, as with a capital in an address.
+        usable = (one for one in own if one and (ANY in one or type_.canonical(one) == one))
+        return [*dict.fromkeys(usable)][:most]
 
     def holdings(self, *, ended: bool = False) -> list[Holding]:
         """Returns the lines that give the user roles and groups or, with `ended`, once did."""
@@ -118,49 +135,77 @@ class Member:
         return [line for line in lines if self._has_ended(line) == ended]
 
     def _holds(
-        self, kind: str, type_: ObjectType, patterns: Sequence[str], value: str, access: Access
+        self,
+        kind: str,
+        type_: ObjectType,
+        patterns: Sequence[str],
+        value: str,
+        spelled: str,
+        access: Access,
     ) -> bool:
-        """Returns whether one of the patterns is granted, and Casbin agrees that it covers."""
-        definitions = self._workspace.definitions
-        enforcers, holders = definitions.enforcers, [self._own]
+        """Returns whether a grant of one of the patterns opens the value, and Casbin agrees.
+
+        `spelled` is the value as the patterns match it, which may be with {user}. The id is not
+        filled in to judge a protection, or a user named "payroll" would get that folder.
+        """
+        enforcers, protections = self._workspace.definitions.enforcers, type_.protections
+        for pattern, granted in self._granted(kind, patterns):
+            if granted.covers(kind, type_, pattern, spelled, access, enforcers) and (
+                protections is None or protections.admitted((pattern,), value)
+            ):
+                return True
+        return False
+
+    def _granted(self, kind: str, patterns: Sequence[str]) -> Iterator[tuple[str, Granted]]:
+        holders = [self._own]
         if kind != ADDRESS:
-            holders += [holder for _, _, holder in definitions.role_set(self.roles).holders]
+            holders += [holder for _, _, holder in self.role_set().holders]
+        keys = {key_of(kind, pattern): pattern for pattern in patterns}
         for holder in holders:
-            for pattern in patterns if holder.granted else ():
-                granted = holder.granted.get(key_of(kind, pattern))
-                if granted and granted.covers(kind, type_, pattern, value, access, enforcers):
-                    return True
+            for key in holder.granted.keys() & keys.keys():  # this loops over the smaller
+                yield keys[key], holder.granted[key]
         if self.groups and (shared := self._workspace.groups.granted.get(kind)):
             for pattern in filter(shared.__contains__, patterns):
                 groups = shared[pattern]
                 for group in groups.keys() & self.groups:
-                    if groups[group].covers(kind, type_, pattern, value, access, enforcers):
-                        return True
-        return False
+                    yield pattern, groups[group]
 
     def _indexed(
         self, kind: str, type_: ObjectType, value: str, access: Access
     ) -> Iterator[tuple[list[str], str]]:
-        """Yields ranges or patterns with {user} that open the value, with its spelling there."""
+        """Yields ranges or patterns with {user} that cover the value, with its spelling there."""
         user = self._user
         if type_.family == "number":
             low, high = bounds(value)
             ranges = (index.range_over(low, high) for index in self._indexes(kind, type_, access))
             yield [*filter(None, ranges)], value
         elif type_.personal and user and user in value:
-            starts = [index.starts for index in self._indexes(kind, type_, access) if index.starts]
+            starts = self._once((kind, access, None), partial(self._starts, kind, type_, access))
             over = set(type_.patterns_over(value)) if starts else ()
             for spelled in spellings(value, user, lambda start: any(start in s for s in starts)):
                 own = [p for p in type_.patterns_over(spelled) if USER in p]
-                own = [p for p in own if expanded(p, user) in over]
-                # The id plays no part in this, or a user named "payroll" would get that folder.
-                yield (
-                    [*type_.protections.admitted(own, value)] if type_.protections else own,
-                    spelled,
-                )
+                yield [pattern for pattern in own if expanded(pattern, user) in over], spelled
 
     def _indexes(self, kind: str, type_: ObjectType, access: Access) -> list[PatternIndex]:
-        return [one.index(kind, type_, access) for one in self._all_holders() if one.granted]
+        def find() -> list[PatternIndex]:
+            holders = (one for one in self._all_holders() if one.granted)
+            indexes = (one.index(kind, type_, access) for one in holders)
+            return [index for index in indexes if index.patterns]
+
+        return self._once((kind, access), find)
+
+    def _starts(self, kind: str, type_: ObjectType, access: Access) -> list[frozenset[str]]:
+        """Merges all but the largest few, so that neither many holders nor large ones are slow."""
+        sets = sorted((index.starts for index in self._indexes(kind, type_, access)), key=len)
+        return sets if len(sets) < _FEW else [frozenset().union(*sets[:-_FEW]), *sets[-_FEW:]]
+
+    def _once(self, key: object, work: Callable[[], _T]) -> _T:
+        """Remembers an answer, so that a call's cost is not its values times the policy's size."""
+        if self._known is None:
+            self._known = {}
+        if key not in self._known:
+            self._known[key] = work()
+        return cast(_T, self._known[key])
 
     def _all_holders(self) -> list[Holder]:
         groups = self._workspace.groups.by_name

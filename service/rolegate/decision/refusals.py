@@ -172,8 +172,10 @@ def not_granted(
     elif obstacle == "protected":
         protections, pattern = use.type.protections, use.protection
         if pattern != value:
-            is_inside = protections and pattern in protections.over(value)
-            what += f" {'is in' if is_inside else 'could reach'} {quoted(pattern)}, which"
+            how = "could reach"
+            if protections and pattern in protections.over(value):
+                how = "is in" if ANY in pattern else "could be read as"
+            what += f" {how} {quoted(pattern)}, which"
         sentence = f"{what} is protected, and needs a grant of its own"
     elif obstacle == "own files":
         sentence = f"{what} could reach rolegate's own files, which no grant opens"

@@ -55,6 +55,11 @@ def pattern(text: str) -> str:
         raise Malformed(f"{quoted(doubtful)} could be read in two ways; write {meant}")
     if Decimal(low) > Decimal(high):
         raise Malformed(f"{quoted(text)} holds no number, since {low} is above {high}")
+    return range_of(low, high)
+
+
+def range_of(low: str, high: str) -> str:
+    """Returns the pattern for two canonical numbers and all between them."""
     low, high = (f"{end}0" if _GROUPED(end) else end for end in (low, high))
     return low if low == high else f"{low}..{high}"
 

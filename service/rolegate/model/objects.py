@@ -51,10 +51,15 @@ class ObjectType:
 
     def literal_patterns_opening(self, value: str) -> Sequence[str]:
         """Returns the patterns that open a call's value, but for ranges and those with {user}."""
+        patterns = self.literal_patterns_over(value)
+        return self.protections.admitted(patterns, value) if self.protections else patterns
+
+    def literal_patterns_over(self, value: str) -> Sequence[str]:
+        """Returns the same, as if nothing were protected."""
         patterns = self.patterns_over(value)
         if USER in value and self.personal:
-            patterns = [pattern for pattern in patterns if USER not in pattern]
-        return self.protections.admitted(patterns, value) if self.protections else patterns
+            return [pattern for pattern in patterns if USER not in pattern]
+        return patterns
 
     def protecting(self, patterns: Collection[str]) -> "ObjectType":
         """Returns the type with these protections too, which must come from `protectable`."""

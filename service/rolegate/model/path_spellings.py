@@ -24,8 +24,10 @@ _WINDOWS = re.compile(
 ).fullmatch
 # Windows has second names for a file, which would get round a protection: PAYROL~1 and a::$DATA.
 _SECOND_NAME = r"(?:^|/)[^/.]{0,7}~[0-9]{1,6}(?:\.[^/.]{0,3})?[. ]*+(?:/|$)|:\$"
+_ILLEGAL_ON_WINDOWS = re.compile(r"[:|?*]|[. ](?:/|$)").search
+# Some programs turn full-width signs into these. Those of the line above are usual in Chinese.
 _UNSAFE_ON_WINDOWS = re.compile(
-    rf'[<>:"|?*]|[. ](?:/|$)|{_SECOND_NAME}'
+    rf'[<>"]|{_SECOND_NAME}'
     r"|/(?:con|prn|aux|nul|com[0-9]|lpt[0-9]|conin\$|conout\$) *+(?:[./]|$)"
 ).search
 _HAS_VARIABLE = re.compile(r"%[A-Za-z_][^%/]*+%").search
@@ -54,7 +56,8 @@ def windows_path(given: object) -> str | None:
     if not (parts := _WINDOWS(text.replace("\\", "/"))) or not (rest := paths.path(parts["rest"])):
         return None
     loose = loosely(rest).removesuffix("/**")
-    if _UNSAFE_ON_WINDOWS(loose) or _HAS_VARIABLE(rest):
+    is_illegal = _ILLEGAL_ON_WINDOWS(unquote(rest).removesuffix("/**"))
+    if is_illegal or _UNSAFE_ON_WINDOWS(loose) or _HAS_VARIABLE(rest):
         return None
     if parts["drive"]:
         return parts["drive"].upper() + rest

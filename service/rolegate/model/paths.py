@@ -26,6 +26,7 @@ _GOES_NOWHERE_OR_UP = re.compile(
 # Servers expand variables, as GitPython does, which can turn ".$EMPTY." or "..$PWD" into "..".
 _VARIABLE = re.compile(r"\$(?:\w++|\{[^$}]*+\})", re.ASCII)
 _NAME_START = re.compile(r"^(?:[a-z][a-z0-9+.-]*+:/)?/")  # as in s3://bucket or /aws/lambda
+_LONGEST_LOOSE = 3 * limits.OBJECT_TEXT  # Korean triples when it is decomposed, a few signs more
 _LIKE_JSON = re.compile(r'\s*+(?:[\[{"]|null)').match
 
 
@@ -101,6 +102,8 @@ def _patterns(canonical: str, text: str, wildcard: str) -> list[str]:
 
 def _goes_only_down(relative: str) -> bool:
     loose = loosely(relative)
+    if len(loose) > _LONGEST_LOOSE:
+        return False
     if "$" in loose and ".." in loosely(_VARIABLE.sub("", loose)):
         return False
     return not (_FORBIDDEN(loose) or any(map(_GOES_NOWHERE_OR_UP, loose.split("/"))))

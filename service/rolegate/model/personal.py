@@ -10,7 +10,7 @@ USER = "{user}"
 
 _PLAIN = re.compile(r"[A-Za-z0-9_@|+-](?:[A-Za-z0-9_.@|+-]*+(?<!\.))?").fullmatch
 # A server might decode, expand, cut or trim such an id, and so reach someone else's folder.
-_AMBIGUOUS = re.compile(r"""[%$*?\[{;#,]|^["'~]|[."']$""").search
+_AMBIGUOUS = re.compile(r"""[%$*?\[{;#,]|[!@+]\(|^["'~]|[."']$""").search
 
 
 def expanded(pattern: str, user: str) -> str | None:
@@ -21,7 +21,7 @@ def expanded(pattern: str, user: str) -> str | None:
         loose = loosely(user)
         if "/" in loose or "\\" in loose or not loose.strip(". "):
             return None
-        if pattern != USER and (_AMBIGUOUS(user) or _AMBIGUOUS(loose)):
+        if pattern != USER and (_AMBIGUOUS(user) or _AMBIGUOUS(loose) or not user.isprintable()):
             return None
     return pattern.replace(USER, user)
 

@@ -8,8 +8,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
 
-from rolegate.common.protected import EXPANDED, folded_path
+from rolegate.common.protected import EXPANDED, folded_path, glob_ending, is_glob_match
 from rolegate.common.text import loosely
 from rolegate.model import limits
 from rolegate.model.depth import to_grant
@@ -25,11 +27,22 @@ _NUMERAL = re.compile(r"[+-]?(?:\d[\d_]*+(?:\.\d*+)?|\.\d++)(?:e[+-]?0*\d{1,2})?
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}").fullmatch
 _UUID = re.compile(r"(?:urn:uuid:)?\{?((?:[0-9a-f]-?){32})\}?").fullmatch
 # Git reads "+topic:refs/heads/main" as the branch main, and "shop.git" as the repository shop.
-_GIT_AFFIXES = re.compile(r"^\+?(?:[^:]*+:(?!/))?(?:(?:refs/)?(?:heads|tags)/)?|\.git$")
+_GIT_AFFIXES = re.compile(r"^\+?(?:.*:(?!/))?(?:(?:refs/)?(?:heads|tags)/)?|\.git$")
+# Some servers cut a name at ";" or "#", or at both.
+_CUTS = [re.compile(rf"(?<=[^/])[{signs}][^/]*+") for signs in (";", "#", ";#")]
 # A server that puts a path in a URL drops a segment that starts with ";", and all after a "#".
-_DROPPED_IN_A_URL = re.compile(r"/;[^/]*+|#.*")
+_DROPPED_IN_A_URL = re.compile(r"(?:^|/);[^/]*+|#.*")
 _LOOPBACK = re.compile(r"127(?:\.\d++){3}|0\.0\.0\.0|\[::1?\]").fullmatch
 _ORIGIN = re.compile(r"\w+://(?P<host>\[.*\]|[^:]*)(?P<port>:.*)?").fullmatch
+
+
+class Reach(NamedTuple):
+    """How everything begins that a tool could reach through some value."""
+
+    folded: str
+    written: str
+    by_wildcard: bool
+    ending: str = ""  # of the name that has the wildcard
 
 
 class Protections:
@@ -38,7 +51,8 @@ class Protections:
     def __init__(self, family: str, patterns: Iterable[str]) -> None:
         """The patterns must come from `protectable`."""
         self.patterns = tuple(dict.fromkeys(patterns))
-        self._family, self._is_path, self._steps = family, family == "path", _STEPS[family]
+        self._family, self._is_path = family, family == "path"
+        self._steps = lru_cache(maxsize=4)(_STEPS[family])  # a check asks twice about each value
         self._wildcard = EXPANDED if self._is_path else _GLOB if family == "name" else None
         self._exact: dict[Steps, str] = {}
         self._below: dict[Steps, str] = {}
@@ -82,20 +96,27 @@ class Protections:
         They lie below a path, or a wildcard in the value could match them. Each comes with whether
         the value spells its beginning as the catalog does. If not, no grant of it can count.
         """
+        return chain.from_iterable(map(self.in_reach, self.reaches(value, shallow=shallow)))
+
+    def reaches(self, value: str, *, shallow: bool) -> Iterator[Reach]:
+        """Yields what `within` depends on. Many values have the same."""
         if self._wildcard is None:
             return
         for text in _readings(self._family, value):
             folded = _joined(self._steps(text))
-            stem = "" if text == "." else text.removesuffix("/") + "/"
             if wildcard := self._wildcard(folded):
                 written = self._wildcard(text)
-                folded = folded[: wildcard.start()]
                 stem = text[: written.start() if written else None]
-            elif shallow or not self._is_path:
-                continue
-            for key, pattern in self._starting_with(folded):
-                if wildcard or key != folded + "**/":
-                    yield pattern, pattern.startswith(stem)
+                at = wildcard.start()
+                yield Reach(folded[:at], stem, True, glob_ending(folded[at:]))
+            elif self._is_path and not shallow:
+                yield Reach(folded, "" if text == "." else text.removesuffix("/") + "/", False)
+
+    def in_reach(self, reach: Reach) -> Iterator[tuple[str, bool]]:
+        for key, pattern in self._starting_with(reach.folded):
+            is_itself = not reach.by_wildcard and key == reach.folded + "**/"
+            if not is_itself and is_glob_match(key, reach.folded, reach.ending):
+                yield pattern, pattern.startswith(reach.written)
 
     def _over(self, text: str) -> Sequence[str]:
         found: list[str | None] = []
@@ -118,6 +139,11 @@ def protectable(family: str, pattern: str) -> str:
         raise Malformed(f"{what} cannot be protected; grant only the values that are allowed")
     if pattern == ANY or not _STEPS[family](pattern.removesuffix("**")):
         raise Malformed(f"{quoted(pattern)} protects everything, and so nothing in particular")
+    steps, written = _STEPS[family](pattern), [*filter(None, pattern.split("/"))]
+    if family in ("path", "name") and (
+        len(steps) < len(written) or "".join(steps).count(ANY) > pattern.count(ANY)
+    ):
+        raise Malformed(f"{quoted(pattern)} has a part that a server may ignore or expand")
     if USER in pattern:
         raise Malformed(
             f"{quoted(pattern)} holds {USER}, but a protection is the same for everyone"
@@ -130,19 +156,23 @@ def protectable(family: str, pattern: str) -> str:
 
 def _readings(family: str, text: str) -> Iterable[str]:
     """Returns the text, and the other values that some servers would make of it."""
-    if family == "path":
-        if "#" in text or ";" in text or "%" in text:
-            return text, _DROPPED_IN_A_URL.sub("", loosely(text)) or "/"
-    elif family == "name":
-        loose = text.lower() if _PLAIN(text) else loosely(text).strip()
-        number = _NUMERAL.match(loose)  # parseInt and MySQL read "42abc" as 42
-        others = (_GIT_AFFIXES.sub("", loose), number[0] if number else loose)
-        return text, *(other for other in others if other and other != loose)
-    return (text,)
+    if family not in ("path", "name"):
+        return (text,)
+    loose = text.lower() if text.isascii() and "%" not in text else loosely(text)
+    others = [cut.sub("", loose) for cut in _CUTS] if "#" in loose or ";" in loose else []
+    if family == "name":
+        loose = loose.strip()
+        others += [_GIT_AFFIXES.sub("", one.strip()) for one in (loose, *others)]
+        # parseInt and MySQL read "42abc" as 42.
+        if (number := _NUMERAL.match(loose)) and not _UUID(loose):
+            others.append(number[0])
+    elif others:
+        others.append(_DROPPED_IN_A_URL.sub("", loose) or "/")
+    return text, *(other for other in dict.fromkeys(others) if other and other != loose)
 
 
 def _path_steps(text: str) -> Steps:
-    steps = folded_path(text).split("/")[1:-1]
+    steps = folded_path(text, cut=False).split("/")[1:-1]
     return tuple(steps if _PLAIN(text) else [step.lstrip(" \"'") for step in steps])
 
 

@@ -206,6 +206,13 @@ def test_replay_finds_no_change_under_the_same_policy_but_each_in_a_draft(ask, p
     assert changes() == [("newly_asks", "payout", 1)]
 
 
+def test_replay_of_a_dry_run_shows_what_the_limit_will_refuse(ask, policies, tmp_path):
+    with Engine(policies, decision_log=(path := tmp_path / "dry.log")) as engine:
+        for _ in range(5):
+            engine.check(KIM, "acme", "mail", audit_only=True)
+    assert ask(f"replay {path} --json").json["counts"]["newly_refused"] == 3
+
+
 TESTS = """\
 [[tests]]
 user = "kim"

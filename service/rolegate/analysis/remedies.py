@@ -23,6 +23,7 @@ from rolegate.model.catalog import Catalog, Entry, EntryName
 from rolegate.model.decision import Decision, Refusal, UseStep
 from rolegate.model.depth import to_grant
 from rolegate.model.names import ANY, GROUP_PREFIX
+from rolegate.model.numbers import range_of
 from rolegate.model.request import ObjectAccess, Request, Use
 from rolegate.model.rules import Grant, Membership, PermissionGrant, Rule, model_of
 from rolegate.model.spelling import Speller
@@ -200,6 +201,8 @@ def _grant_lines(policy: Policy, request: Request, uses: Sequence[Use]) -> list[
         for wanted in _needed(use):
             if not (member and member.may_use(use.kind, use.type, wanted, use.access)):
                 over = use.type.literal_patterns_opening(wanted)
+                if use.type.family == "number":
+                    over = [range_of(wanted, wanted)]
                 patterns = (pattern for pattern in over if pattern not in _EVERYTHING)
                 grants = (Grant(user, workspace, use.kind, p, use.access) for p in patterns)
                 found.append(next((g for g in grants if _reads_back(policy.catalog, g)), None))

@@ -197,6 +197,7 @@ class Draft:
         self._by_template = replace(policy, catalog=replace(catalog, tools=catalog.resources))
         # When each person's calls of each entry with a limit would have run under the draft.
         self._ran = defaultdict[tuple[str, str, EntryName], list[datetime]](list)
+        self._counted: set[tuple[object, str]] = set()
 
     def answer(self, call: LoggedCall) -> Answer:
         policy, request = self._policy, call.request
@@ -231,18 +232,19 @@ class Draft:
         """Adds what `decide` cannot know: an approver's denial, and the count of earlier calls.
 
         A log may hold only some of the calls. So its own verdict stands, unless the draft has moved
-        the limit in the direction that could overturn it.
+        the limit in the direction that could overturn it, or a dry run counted nothing.
         """
         request, was = call.request, call.verdict
         if answer.verdict == Verdict(WAITS) and was.code == "approval_denied":
             return answer._replace(verdict=was, sentence="an approver denied this very call")
-        if not entry.rates or request.recheck:
+        key = request.caller.user, request.workspace, EntryName(request.kind, entry.name)
+        if not entry.rates or request.recheck or (key, request.call_id) in self._counted:
             return answer
-        ran = self._ran[request.caller.user, request.workspace, EntryName(request.kind, entry.name)]
-        would_run = answer.verdict == Verdict("allowed")
+        ran = self._ran[key]
+        would_run, is_dry = answer.verdict == Verdict("allowed"), call.bound is not None
         if was == _LIMITED and not allows_more(entry.rates, call.rates):
             is_over = True
-        elif was == _LIMITED or (would_run and allows_more(call.rates, entry.rates)):
+        elif was == _LIMITED or (would_run and (is_dry or allows_more(call.rates, entry.rates))):
             is_over = any(_count(ran, call.time, rate) >= rate.calls for rate in entry.rates)
         else:
             is_over = False
@@ -251,6 +253,8 @@ class Draft:
             return answer._replace(verdict=_LIMITED, sentence=sentence)
         if would_run:
             insort(ran, call.time)
+            if request.call_id and not call.rates:  # its later checks had no need of `recheck`
+                self._counted.add((key, request.call_id))
         return answer
 
     def _may_be_cut_short(self, kind: Kind, name: str) -> bool:

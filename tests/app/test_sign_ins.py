@@ -83,8 +83,8 @@ def test_groups_of_scim_and_impossible_names_are_skipped(on_any):
     client = on_any.client()
     scim = [ManagedGroup("acme", "admins"), InGroup("acme", "zoe", "staff", "scim")]
     write_facts(on_any.database, scim)
-    done = sign_in(client, "admins", "CN=a,DC=b", "", "chess", "chess")
-    assert done.skipped_groups == ["", "CN=a,DC=b", "admins"]
+    done = sign_in(client, "admins", "a*", "", "chess", "chess")
+    assert done.skipped_groups == ["", "a*", "admins"]
     assert (groups(client), tool_names(client, "zoe")) == (["chess", "staff"], [])
     assert call(client, "RecordSignIn", workspace="acme", user="zoe").changed
     assert groups(client) == ["staff"]

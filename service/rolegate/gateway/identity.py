@@ -28,8 +28,8 @@ _LIFE = 300  # seconds
 _REUSE = 60  # seconds for which one token is sent again, if the groups stay the same
 _CLOCK_SKEW = 30  # some libraries refuse an `iat` that is ahead of their own clock
 _LONGEST_TOKEN = 6000  # many servers allow 8 KiB for all of a request's headers
-# The gateway lists a server as this user and workspace. No real name can start with "#".
-_GATEWAY = Person("#gateway", "#gateway")
+# The gateway lists a server as this user and workspace. No real name holds a "*".
+_GATEWAY = Person("*gateway", "*gateway")
 
 
 class Identities:

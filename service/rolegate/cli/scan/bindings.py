@@ -129,7 +129,8 @@ class Guesser:
             return _URI
         if kind != FILE:
             return kind
-        for text in (own, self._description):
+        # A search's description may call its patterns relative, and not its path.
+        for text in (own, "" if "pattern" in words(self._description) else self._description):
             if found := {"relative", "absolute"}.intersection(words(text)):
                 if found == {"relative"}:
                     return _RELATIVE

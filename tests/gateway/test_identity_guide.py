@@ -125,7 +125,7 @@ async def test_a_server_gets_only_a_token_that_nobody_else_accepts(gateway):
     assert key not in repr(seen)
     tokens = {dict(s["headers"])[b"authorization"].decode() for s in seen if s["type"] == "http"}
     claims = [jwt.decode(token[7:], options={"verify_signature": False}) for token in tokens]
-    assert {(c["sub"], c["aud"]) for c in claims} == {("mina", url), ("#gateway", url)}
+    assert {(c["sub"], c["aud"]) for c in claims} == {("mina", url), ("*gateway", url)}
     async with gateway.http(headers=HEADERS) as http:
         for token, elsewhere in product(
             tokens, (gateway.notes, "/w/acme/mcp", "/w/acme/mcp/notes")

@@ -54,10 +54,12 @@ class Member:
             return self._holds(kind, type_, type_.patterns_over(value), value, value, access)
         if self._holds(kind, type_, type_.literal_patterns_over(value), value, value, access):
             return True
-        return any(
-            self._holds(kind, type_, patterns, value, spelled, access)
-            for patterns, spelled in self._indexed(kind, type_, value, access)
-        )
+        if type_.family != "number" and self._user not in value:
+            return False
+        for patterns, spelled in self._indexed(kind, type_, value, access):
+            if self._holds(kind, type_, patterns, value, spelled, access):
+                return True
+        return False
 
     def protection_against(
         self, kind: str, type_: ObjectType, value: str, access: Access, *, shallow: bool
@@ -119,7 +121,10 @@ class Member:
 
     def extent(self, kind: str, type_: ObjectType, access: Access, most: int) -> list[str]:
         """Returns up to `most` of the ranges, or of the patterns with {user}, filled in."""
-        indexes = self._indexes(kind, type_, access)
+        # Every refusal asks this, so only one of a number pays for looking at each group.
+        holders = self._all_holders(with_groups=type_.family == "number")
+        if not (indexes := _indexes_of(holders, kind, type_, access)):
+            return []
         if type_.family == "number":
             ranges = chain.from_iterable(index.patterns[:most] for index in indexes)
             return PatternIndex(type_, ranges).patterns[:most]
@@ -156,19 +161,24 @@ class Member:
                 return True
         return False
 
-    def _granted(self, kind: str, patterns: Sequence[str]) -> Iterator[tuple[str, Granted]]:
-        holders = [self._own]
-        if kind != ADDRESS:
-            holders += [holder for _, _, holder in self.role_set().holders]
-        keys = {key_of(kind, pattern): pattern for pattern in patterns}
-        for holder in holders:
-            for key in holder.granted.keys() & keys.keys():  # this loops over the smaller
-                yield keys[key], holder.granted[key]
+    def _granted(self, kind: str, patterns: Sequence[str]) -> list[tuple[str, Granted]]:
+        """Returns the grants of these patterns to the user, their roles and their groups."""
+        found = []
+        if own := self._own.granted:
+            for pattern in patterns:
+                if granted := own.get(key_of(kind, pattern)):
+                    found.append((pattern, granted))
+        if kind != ADDRESS and self._workspace.definitions.has_objects:
+            keys = {key_of(kind, pattern): pattern for pattern in patterns}
+            for _, _, role in self.role_set().holders:
+                both = role.granted.keys() & keys.keys()  # this loops over the smaller
+                found += [(keys[key], role.granted[key]) for key in both]
         if self.groups and (shared := self._workspace.groups.granted.get(kind)):
             for pattern in filter(shared.__contains__, patterns):
                 groups = shared[pattern]
-                for group in groups.keys() & self.groups:
-                    yield pattern, groups[group]
+                for name in groups.keys() & self.groups:
+                    found.append((pattern, groups[name]))
+        return found
 
     def _indexed(
         self, kind: str, type_: ObjectType, value: str, access: Access
@@ -187,12 +197,9 @@ class Member:
                 yield [pattern for pattern in own if expanded(pattern, user) in over], spelled
 
     def _indexes(self, kind: str, type_: ObjectType, access: Access) -> list[PatternIndex]:
-        def find() -> list[PatternIndex]:
-            holders = (one for one in self._all_holders() if one.granted)
-            indexes = (one.index(kind, type_, access) for one in holders)
-            return [index for index in indexes if index.patterns]
-
-        return self._once((kind, access), find)
+        return self._once(
+            (kind, access), lambda: _indexes_of(self._all_holders(), kind, type_, access)
+        )
 
     def _starts(self, kind: str, type_: ObjectType, access: Access) -> list[frozenset[str]]:
         """Merges all but the largest few, so that neither many holders nor large ones are slow."""
@@ -207,10 +214,14 @@ class Member:
             self._known[key] = work()
         return cast(_T, self._known[key])
 
-    def _all_holders(self) -> list[Holder]:
-        groups = self._workspace.groups.by_name
-        holders = [self._own, *(groups.get(name, NO_HOLDER) for name in self.groups)]
-        return holders + [holder for _, _, holder in self.role_set().holders]
+    def _all_holders(self, *, with_groups: bool = True) -> list[Holder]:
+        holders = [self._own]
+        if self.groups and with_groups:
+            groups = self._workspace.groups.by_name
+            holders += [groups.get(name, NO_HOLDER) for name in self.groups]
+        if roles := self.role_set().holders:
+            holders += [holder for _, _, holder in roles]
+        return holders
 
     def _grants(self, part_of: Callable[[Holder], Holder]) -> Iterator[AnyGrant]:
         here = self._workspace.name
@@ -249,6 +260,16 @@ class Member:
         if self._at is None:
             self._at = datetime.now(UTC)
         return line.until <= self._at
+
+
+def _indexes_of(
+    holders: list[Holder], kind: str, type_: ObjectType, access: Access
+) -> list[PatternIndex]:
+    found = []
+    for holder in holders:
+        if holder.granted and (index := holder.index(kind, type_, access)).patterns:
+            found.append(index)
+    return found
 
 
 def is_member(workspace: Workspace, user: str, at: datetime) -> bool:

@@ -35,10 +35,12 @@ class RoleDefinitions:
     shared: "RoleDefinitions | None"  # the definitions for "*"
     enforcers: Enforcers
     holders: Mapping[str, Holder] = field(init=False)  # `objects`, indexed by role
+    has_objects: bool = field(init=False)  # here or for "*"
     _role_sets: dict[tuple[str, ...], "RoleSet"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.holders = holders_of(Grant(line[0], "", *line[1:]) for line in self.objects)
+        self.has_objects = bool(self.objects or (self.shared and self.shared.objects))
 
     @property
     def line_count(self) -> int:

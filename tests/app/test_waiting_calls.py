@@ -45,7 +45,7 @@ def test_an_approved_call_runs_once(on_any):
 
     assert approve(client, id_).id == id_  # a repeat, which gives nothing more
     assert filed(client) != id_
-    words = f"approval of the call {id_} by mina: refund "
+    words = f"approval of the call {id_} that mina made: refund "
     assert history(client) == [("abe", words + shown.arguments_json)]
     assert history(client, "aud") == [("abe", words + '{"amount":500}')]
 

@@ -123,13 +123,24 @@ def test_a_protection_leaves_its_neighbours_open():
         "pay{r,x}oll/a",
         "{a,payroll/a}",
     ]
-    assert not any(map(is_open, closed))
+    closed += [
+        "payroll[!a]a.csv",
+        "payroll[.-0]a.csv",
+        ";x/payroll;y/a",
+        "case %231#x",
+        "payroll:x",
+    ]
+    closed += ["a/{..,x}/payroll", "a/{.,x}./payroll"]
+    assert [*filter(is_open, closed)] == []
 
 
 def test_who_am_i_tells_what_a_wide_grant_leaves_out():
     policy = build(read_catalog(CATALOG), rules(f"{LINES}\np, kim, acme, branch, main, read"))
     left_out = identify(policy, Caller("kim"), "acme").protected
     assert left_out[:2] == [("branch", "42", "read"), ("branch", "main", "write")]
+    lines = f"{LINES}\ng, payroll, role:Staff, acme\np, role:Staff, *, file, /srv/{{user}}/**, read"
+    told = identify(build(read_catalog(CATALOG), rules(lines)), Caller("payroll"), "acme").objects
+    assert [one.object for one in told if one.kind == "file"] == ["/home/payroll/**"]
 
 
 def test_false_is_no_name_where_it_may_stand_in_for_what_was_trimmed():

@@ -15,7 +15,7 @@ from rolegate.analysis.pattern_diff import (
     widest_first,
 )
 from rolegate.analysis.strictness import is_looser
-from rolegate.analysis.subjects import Subject, entries_of, is_personal, listed, roles_of
+from rolegate.analysis.subjects import Subject, entries_of, listed, roles_of
 from rolegate.decision.holders import NO_HOLDER, Holder, parts_of
 from rolegate.decision.member import Member
 from rolegate.decision.roles import RoleSet
@@ -61,7 +61,10 @@ def plain_renames(old: Catalog, new: Catalog) -> dict[str, str]:
 
 
 def permissions_to_compare(old: Catalog, new: Catalog) -> set[str]:
-    """Returns their new names. One that comes or goes with its entries is told by those entries."""
+    """Returns the permissions that a diff lists, by their new names.
+
+    It leaves out one that is added or removed together with the entries that require it.
+    """
     renames = plain_renames(old, new)
     was, now = (by_new_names(catalog.permissions, renames) for catalog in (old, new))
     required = (p for catalog in (old, new) for _, e in entries_of(catalog) for p in e.requires)
@@ -224,7 +227,7 @@ class _Edit:
     @cached_property
     def _personal(self) -> set[tuple[ObjectType, str]]:
         sides = chain.from_iterable(self._kinds.values())
-        return {(t, p) for t, grants in sides for p, _ in grants if is_personal(t, p)}
+        return {(t, p) for t, grants in sides for p, _ in grants if t.is_personal(p)}
 
     @cached_property
     def _text(self) -> str:
@@ -286,9 +289,7 @@ def _moved_protections(old: Catalog, new: Catalog) -> dict[str, Protections]:
     for kind in old.objects.keys() & new.objects.keys():
         was, now = old.objects[kind], new.objects[kind]
         if was.name == now.name and was != now:
-            before, after = (
-                set(t.protections.patterns if t.protections else ()) for t in (was, now)
-            )
+            before, after = (set(t.protected_patterns) for t in (was, now))
             moved[kind] = Protections(now.family, before ^ after)
     return moved
 

@@ -14,10 +14,8 @@ from rolegate.analysis.subjects import (
     Issued,
     Source,
     Subject,
-    for_person,
     grants_in,
     highest,
-    is_personal,
     roles_of,
     source_of,
 )
@@ -162,7 +160,7 @@ class AccessTest:
         if self.type.family == "number":
             with suppress(InvalidOperation):  # a line from the past may be of another type
                 return self.type.opens(pattern, self.target.value)
-        return is_personal(self.type, pattern) and any(
+        return self.type.is_personal(pattern) and any(
             self._opens_for_someone(pattern, wanted) for wanted in self._wanted.values()
         )
 
@@ -174,7 +172,7 @@ class AccessTest:
         grants = frozenset(
             one for *_, holder in held.holders for one in self.bearing_grants(holder)
         )
-        for_all = self.target and any(not is_personal(self.type, one.object) for one in grants)
+        for_all = self.target and any(not self.type.is_personal(one.object) for one in grants)
         return Given(self.parts_in(held).union(self._wanted if for_all else ()), grants)
 
     def parts_in(self, held: RoleSet | None) -> frozenset[Part]:
@@ -302,7 +300,7 @@ class AccessTest:
 
     def _filled_in(self, grants: Iterable[ObjectAccess], user: str) -> Iterator[ObjectAccess]:
         for grant in grants:
-            if own := for_person(self._catalog.type_of(grant.kind), grant.object, user):
+            if own := self._catalog.type_of(grant.kind).for_person(grant.object, user):
                 yield grant if own == grant.object else grant._replace(object=own)
 
     def _bearing_grants(self, holder: Holder) -> list[ObjectAccess]:

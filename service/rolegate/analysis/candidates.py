@@ -8,7 +8,6 @@ from heapq import merge
 from itertools import combinations, groupby
 
 from rolegate.analysis.access_test import AccessTest, Given, Part, Target, one_value
-from rolegate.analysis.subjects import is_personal
 from rolegate.common.protected import NOTHING
 from rolegate.decision.holders import parts_of
 from rolegate.decision.policy import Policy
@@ -43,7 +42,7 @@ class Candidates:
                 unindexed = (p for p in by_pattern if USER in p or type_.family == "number")
                 patterns += (p for p in cancellable(unindexed) if test.bears_on(kind, p))
             for pattern in patterns:
-                groups = self._personal if is_personal(type_, pattern) else self._granted
+                groups = self._personal if type_.is_personal(pattern) else self._granted
                 groups.update(by_pattern.get(pattern, ()))
 
     def groups(self) -> set[str]:

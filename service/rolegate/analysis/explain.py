@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from rolegate.analysis.conditions import approval_words, limit_words
-from rolegate.analysis.subjects import SOURCE_NAMES, is_personal
+from rolegate.analysis.subjects import SOURCE_NAMES
 from rolegate.analysis.who_can import approvers
 from rolegate.decision.policy import Policy
 from rolegate.decision.refusals import MOST_NAMED, flaw_in
@@ -118,7 +118,7 @@ def _with_near_grants(policy: Policy, request: Request, step: UseStep) -> UseSte
         return step
     is_number = use.type.family == "number"
     lines = (line for line in member.grants() if line.kind == use.kind)
-    near = (line for line in lines if is_number or is_personal(use.type, line.pattern))
+    near = (line for line in lines if is_number or use.type.is_personal(line.pattern))
     is_indexed = use.kind != ADDRESS and member.extent(use.kind, use.type, READ, 1)
     return replace(step, rules=tuple(islice(near, MOST_NAMED))) if is_indexed else step
 

@@ -31,13 +31,12 @@ from rolegate.model.rules import (
     Inclusion,
     Membership,
     PermissionGrant,
+    PermissionSource,
     RoleGrant,
     Rule,
 )
 from rolegate.model.spelling import Speller
 from rolegate.model.wording import some_of
-
-_Giving = PermissionGrant | Inclusion  # the lines that make a role exist
 
 _OTHER_COMMENT = re.compile("#|;|//| --").search
 _MANGLED = re.compile(
@@ -57,11 +56,13 @@ def as_in_a_folder(problems: Sequence[RuleProblem], rules: Iterable[Rule]) -> It
     One error makes a whole folder invalid. So a line that names a role which only other workspaces
     define becomes a warning. The line still has no effect.
     """
-    defined = {rule.role for rule in rules if isinstance(rule, _Giving)} if problems else set()
+    defined = (
+        {rule.role for rule in rules if isinstance(rule, PermissionSource)} if problems else set()
+    )
     broken = {
         problem.rule.role
         for problem in problems
-        if isinstance(problem.rule, _Giving) and problem.unknown_role not in defined
+        if isinstance(problem.rule, PermissionSource) and problem.unknown_role not in defined
     }
     for problem in problems:
         role, rule = problem.unknown_role, problem.rule
@@ -84,7 +85,7 @@ def likely_mistakes(rules: Collection[Rule], has_groups: bool) -> Iterator[RuleP
     for rule in rules:
         workspaces.setdefault(rule.workspace, rule)
         if isinstance(rule, Definition):
-            if isinstance(rule, _Giving):
+            if isinstance(rule, PermissionSource):
                 roles.setdefault(rule.role, rule)
             if isinstance(rule, Inclusion):
                 held.add(rule.included)

@@ -6,7 +6,6 @@ from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
-from rolegate.analysis.subjects import is_personal
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.cancellation import cancellable
 from rolegate.model.names import ANY
@@ -14,7 +13,7 @@ from rolegate.model.numbers import bounds
 from rolegate.model.objects import ADDRESS, ObjectType
 from rolegate.model.personal import USER, expanded
 
-# Stands for each person whose id is in no pattern. No name holds this private-use character.
+# Stands for each person whose id is in no pattern. It is a private-use character.
 SOMEONE = "\ue000"
 _RANK = {None: 0, READ: 1, WRITE: 2}
 
@@ -50,7 +49,7 @@ def anchor(type_: ObjectType, pattern: str) -> str:
     """Returns a pattern that covers this one for everyone, and that `patterns_over` can place."""
     if type_.family == "number":
         return ANY
-    if not is_personal(type_, pattern):
+    if not type_.is_personal(pattern):
         return pattern
     return next(wider for wider in type_.patterns_over(pattern) if USER not in wider)
 
@@ -75,7 +74,7 @@ class _Opened:
 
     def __init__(self, side: Side, user: str) -> None:
         self.type, self._user, self._is_anyone = side.type, user or SOMEONE, not user
-        self.protected = frozenset(side.type.protections.patterns if side.type.protections else ())
+        self.protected = frozenset(side.type.protected_patterns)
         # Each grant as it applies to the person, as it is written, and its access.
         self.lines: set[tuple[str, str, Access]] = set()
         self._by_own = defaultdict[str, list[tuple[str, Access]]](list)

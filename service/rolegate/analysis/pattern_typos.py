@@ -117,7 +117,7 @@ def warning_for(rules: Iterable[Rule], catalog: Catalog) -> str:
 
 
 def in_protections(catalog: Catalog, catalog_text: str) -> list[Problem]:
-    """Such a typo leaves open what it was meant to protect."""
+    """Warns of typos in protected patterns, which leave open what they should protect."""
     file = TomlFile(CATALOG, catalog_text)
     for kind, pattern in protections_of(catalog):
         if found := _typo(catalog.type_of(kind), pattern):

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 from rolegate.analysis.subjects import (
     Source,
     entries_of,
-    for_person,
     grants_in,
     highest,
     opens,
@@ -131,7 +130,7 @@ def grants_of(
 
     every = merge(*map(own, reach.holders), *map(of_role, by_role))
     later = (one for one in every if one[:4] > tuple(after))
-    return (one for one in later if for_person(catalog.type_of(one.kind), one.pattern, user))
+    return (one for one in later if catalog.type_of(one.kind).for_person(one.pattern, user))
 
 
 def group_of(subject: str, user: str) -> str:

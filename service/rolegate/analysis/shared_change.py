@@ -22,6 +22,7 @@ from rolegate.model.rules import (
     Inclusion,
     Membership,
     PermissionGrant,
+    PermissionSource,
     Rule,
     has_ended,
     line_of,
@@ -225,7 +226,7 @@ class SharedChange:
 
 def roles_defined(rules: Iterable[Rule]) -> set[tuple[str, str]]:
     """Returns each workspace with each role that it defines. Objects alone make no role."""
-    return {(r.workspace, r.role) for r in rules if isinstance(r, PermissionGrant | Inclusion)}
+    return {(r.workspace, r.role) for r in rules if isinstance(r, PermissionSource)}
 
 
 def with_new_permission(rule: Rule, renamed: Mapping[str, str]) -> Rule:

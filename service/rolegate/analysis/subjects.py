@@ -16,7 +16,6 @@ from rolegate.model.catalog import KINDS, Catalog, Entry, EntryName
 from rolegate.model.names import GROUP_PREFIX
 from rolegate.model.objects import ObjectType
 from rolegate.model.people import EVERYWHERE, DirectoryLink, GroupSource
-from rolegate.model.personal import USER, expanded
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import GroupMembership
 
@@ -117,24 +116,10 @@ def entries_of(catalog: Catalog) -> Iterable[tuple[EntryName, Entry]]:
             yield EntryName(kind, name), entry
 
 
-def is_personal(type_: ObjectType, pattern: str) -> bool:
-    return type_.personal and USER in pattern
-
-
-def for_person(type_: ObjectType, pattern: str, user: str) -> str | None:
-    """Returns a grant's pattern with the person's id in it, or None if it gives them nothing."""
-    if not is_personal(type_, pattern):
-        return pattern
-    own = expanded(pattern, user)
-    return own if own and type_.opens(pattern, own, user) else None
-
-
 def protections_of(catalog: Catalog) -> Iterator[tuple[str, str]]:
     """Yields each protected pattern after its kind."""
     for kind, type_ in catalog.objects.items():
-        yield from (
-            (kind, one) for one in (type_.protections.patterns if type_.protections else ())
-        )
+        yield from ((kind, one) for one in type_.protected_patterns)
 
 
 def role_grants(held: RoleSet) -> list[ObjectAccess]:

@@ -59,6 +59,7 @@ def explain(
 ) -> None:
     caller, given = read_caller(who.message(user)), call.arguments()
     request = Request(caller, workspace, tool, given, kind=call.kind, selectors=None)
+    request.drops_empty = True  # as the guard and the proxy do
     request.confirmed, request.approved = call.confirmed, call.approved
     folder = source.read()
     policy = source.policy(folder)

@@ -24,6 +24,8 @@ _HISTORY_COLUMNS = (
 _DECISION_HEADER = ("TIME", "WORKSPACE", "USER", "KEY OR APP", "TOOL", "VERDICT", "OBJECTS", "CALL")
 _WHEN = "Give a date, a timestamp, or a time ago such as 7d."
 _NAMING_USER = (
+    "call_approved",
+    "call_denied",
     "rule",
     "invalid_row",
     "profile",

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from uuid import UUID
 
 from rolegate.client.errors import InvalidRequest
-from rolegate.common.selectors import LONGEST_VALUE, MOST_VALUES
+from rolegate.common.selectors import EXACT_IN_JSON, LONGEST_VALUE, MOST_VALUES
 
 Object = str | int | float | Decimal | PurePath | UUID | None
 
@@ -35,7 +35,7 @@ def object_text(value: Object) -> str:
 
 def _number_text(value: float | Decimal) -> str:
     """Writes plain digits, so that 7, 7.0 and Decimal("7.00") are the same object."""
-    if isinstance(value, float) and abs(value) >= 2**53:  # it may have been rounded already
+    if isinstance(value, float) and abs(value) >= EXACT_IN_JSON:  # it may have been rounded already
         return _INVALID
     exact = Decimal(repr(float(value)) if isinstance(value, float) else value)
     if not exact.is_finite() or abs(exact.adjusted()) > _MOST_DIGITS:

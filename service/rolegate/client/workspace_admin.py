@@ -329,14 +329,14 @@ class AsyncWorkspaceAdmin(_BoundToCaller):
         send = partial(self._send, self._stub.ListWaitingCalls)
         return list((await all_pages(send, request, "calls")).calls)
 
-    async def approve(self, call_id: str) -> waiting_call_pb2.WaitingCall:
+    async def approve(self, approval_id: str) -> waiting_call_pb2.WaitingCall:
         """Lets another person's waiting call run once. No key, app or tool's handler can."""
-        request = self._request(waiting_call_pb2.ApproveCallRequest, id=call_id)
+        request = self._request(waiting_call_pb2.ApproveCallRequest, id=approval_id)
         return (await self._send(self._stub.ApproveCall, request)).call
 
-    async def deny(self, call_id: str, *, reason: str = "") -> waiting_call_pb2.WaitingCall:
+    async def deny(self, approval_id: str, *, reason: str = "") -> waiting_call_pb2.WaitingCall:
         """Refuses a waiting call. Its agent is told the reason."""
-        request = self._request(waiting_call_pb2.DenyCallRequest, id=call_id, reason=reason)
+        request = self._request(waiting_call_pb2.DenyCallRequest, id=approval_id, reason=reason)
         return (await self._send(self._stub.DenyCall, request)).call
 
     async def explain(

@@ -8,7 +8,7 @@ from decimal import Decimal
 from math import isfinite
 from typing import Any
 
-from rolegate.common.selectors import as_float
+from rolegate.common.selectors import EXACT_IN_JSON, as_float
 from rolegate.common.text import printable
 
 DEEPEST = 25  # protobuf refuses a Struct that is nested much deeper
@@ -45,7 +45,7 @@ def _exact(value: object, depth: int) -> object:
 
 def _number(value: float | Decimal) -> float:
     near = as_float(value) if isinstance(value, Decimal) else value
-    if near is None or not (abs(near) < 2**53 if isinstance(near, int) else isfinite(near)):
+    if near is None or not (abs(near) < EXACT_IN_JSON if isinstance(near, int) else isfinite(near)):
         raise ValueError("a number that JSON would not keep; send it as a string")
     return near
 

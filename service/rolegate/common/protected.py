@@ -7,17 +7,9 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from rolegate.common.text import loosely
+from rolegate.common.loose_paths import EXPANDED, folded_path, glob_ending, is_glob_match
 
-_PLAIN = re.compile(r"(?:/[A-Za-z0-9_.@*+-]++(?<!\.))++").fullmatch
-# Some servers cut a name at ";" or "#". Some file systems ignore invisible characters.
-_CUT = re.compile(r"(?<!/)[;#][^/]*+")
-_IGNORED = re.compile(r"[\xad\u034f\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff]")
-_TRIMMED = ". \t\u1680\"'"  # from the end of a name, by some servers and by Windows
-EXPANDED = re.compile(r"[*?\[{$]|[!@+]\(").search  # a wildcard or a variable
-_AFTER_BRACKETS = re.compile(r"(?:\[[^][{}$(/]++\]|\{[^][{}$(/]++\})([^][{}$()*?/]*+)/").match
 _LEADING_PARAMETERS = re.compile(r"^(?:;[^/]*+/)*+")  # a server that builds a URL may drop them
-_LONG_PATH = re.compile(r"//\?/(?:unc/)?")  # a prefix that Windows allows before any path
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:").match
 # WSL has Windows's drives in /mnt, and shows its own files to Windows as a share.
 _WSL_DRIVE = re.compile(r"^/mnt/([a-z])(?=/)")
@@ -76,34 +68,6 @@ class Protected:
         """The protected paths as seen from each folder above them."""
         starts = ((path, found) for path in self._folded for found in re.finditer("/.", path))
         return Protected(path[found.start() :] for path, found in starts)
-
-
-def glob_ending(rest: str) -> str:
-    """Returns how each name must end that a folded path's first wildcard could expand to.
-
-    `rest` begins with that wildcard. So "[draft] plan.md/" is no way to reach "payroll/".
-    """
-    found = _AFTER_BRACKETS(rest)
-    return found[1] if found else ""
-
-
-def is_glob_match(path: str, start: str, ending: str) -> bool:
-    """Returns whether a folded path has this start, and this ending in the name that follows."""
-    return path.startswith(start) and path[len(start) :].partition("/")[0].endswith(ending)
-
-
-def folded_path(path: str, *, cut: bool = True) -> str:
-    """Returns one spelling, ending with a slash, for all paths that could name the same file.
-
-    With `cut`, each name also loses what follows a ";" or a "#".
-    """
-    if _PLAIN(rooted := path if path[:1] == "/" else f"/{path}"):
-        return rooted.lower() + "/"
-    # A dotless i has the capital I, so some servers take it for a plain one.
-    loose = _LONG_PATH.sub("/", loosely(rooted).replace("\\", "/").replace("\u0131", "i"))
-    loose = _IGNORED.sub("", _CUT.sub("", loose) if cut else loose)
-    names = (name.rstrip(_TRIMMED) for name in loose.split("/"))
-    return "/" + "".join(f"{name}/" for name in names if name)
 
 
 NOTHING = Protected()

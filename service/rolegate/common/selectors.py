@@ -13,6 +13,7 @@ from unicodedata import normalize
 MOST_VALUES = 1000  # how many values the selectors of one call may find
 LONGEST_VALUE = 4096
 MOST_STEPS = 10
+EXACT_IN_JSON = 2**53  # whole numbers from here on may have been rounded on the way
 
 _STEP = re.compile(r"(?P<key>[^.?\[\]\s][^.?\[\]]*+)(?P<optional>\?)?(?P<lists>(?:\[\])*+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -143,8 +144,7 @@ class Tree:
         elif isinstance(value, Decimal):
             if (near := as_float(value)) is not None:
                 return self._pruned(near, depth)
-        # JSON's numbers are exact only up to here.
-        elif self.holds_value and isinstance(value, int | float) and abs(value) < 2**53:
+        elif self.holds_value and isinstance(value, int | float) and abs(value) < EXACT_IN_JSON:
             return value
         return {} if self.holds_value else False
 

@@ -15,7 +15,6 @@ from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.decision import Refusal
 from rolegate.model.objects import ADDRESS
-from rolegate.model.personal import expanded
 from rolegate.model.request import ObjectAccess
 from rolegate.model.rules import Holding
 
@@ -98,7 +97,7 @@ def _objects(
     found: dict[tuple[str, str], Access] = {}
     for kind, patterns in kinds.items():
         for pattern, access in patterns.items():
-            own = expanded(pattern, user) if catalog.type_of(kind).personal else pattern
+            own = catalog.type_of(kind).for_person(pattern, user)
             if own and found.get((kind, own)) != WRITE:
                 found[kind, own] = access
     return sorted(ObjectAccess(*key, access) for key, access in found.items())
@@ -128,7 +127,7 @@ def size_of_identity(
         member = policy.member_for(caller, workspace)
         size += member.grant_count() if member else 0
         kinds = policy.catalog.objects.values()
-        size += sum(len(kind.protections.patterns) for kind in kinds if kind.protections)
+        size += sum(len(kind.protected_patterns) for kind in kinds)
     return size
 
 

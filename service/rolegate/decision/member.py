@@ -128,7 +128,9 @@ class Member:
         if type_.family == "number":
             ranges = chain.from_iterable(index.patterns[:most] for index in indexes)
             return PatternIndex(type_, ranges).patterns[:most]
-        own = (expanded(one, self._user) for index in indexes for one in index.patterns[:most])
+        own = (
+            type_.for_person(one, self._user) for index in indexes for one in index.patterns[:most]
+        )
         # An id may not be in its type's spelling, as with a capital in an address.
         usable = (one for one in own if one and (ANY in one or type_.canonical(one) == one))
         return [*dict.fromkeys(usable)][:most]

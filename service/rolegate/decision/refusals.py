@@ -210,9 +210,9 @@ def approval_required(
 ) -> Refusal:
     which = f"each call of {quoted(tool)}"
     if over := next((one for one in rule.over if rule.is_over(one, arguments)), None):
-        which = (
-            f'a call of {quoted(tool)} unless "{over.selector}" is a number from 0 to {over.most}'
-        )
+        verb = "adds up to" if any(step.lists for step in over.steps) else "is"
+        within = f'"{over.selector}" {verb} a number from 0 to {over.most}'
+        which = f"a call of {quoted(tool)} unless {within}"
     labels = _listed([f'"{catalog.permissions[permission]}"' for permission in rule.by])
     sentence = f"another person who has {labels} must approve {which}"
     return Refusal("approval_required", sentence, roles, rule.by[0])

@@ -21,6 +21,7 @@ from rolegate.model.rules import (
     Inclusion,
     Membership,
     PermissionGrant,
+    PermissionSource,
     RoleGrant,
     Rule,
 )
@@ -51,7 +52,7 @@ class Validator:
 
     def definition_problems(self, rules: Iterable[Rule]) -> list[RuleProblem]:
         """Finds unknown permissions, wrong case, cycles, and chains too deep for Casbin."""
-        definitions = [rule for rule in rules if isinstance(rule, PermissionGrant | Inclusion)]
+        definitions = [rule for rule in rules if isinstance(rule, PermissionSource)]
         links = [rule for rule in definitions if isinstance(rule, Inclusion)]
         return [
             *self._unknown_permissions(definitions),

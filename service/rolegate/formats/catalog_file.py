@@ -332,10 +332,8 @@ class _Reader(TomlFile):
         return ApprovalRule(by, self._thresholds(here, table["over"]) if "over" in table else ())
 
     def _thresholds(self, path: Keys, table: object) -> tuple[Threshold, ...]:
-        here, example = (
-            (*path, "over"),
-            'write over = { amount = 100 }, or { "order.total" = 99.5 }',
-        )
+        here = (*path, "over")
+        example = 'write over = { amount = 100 }, or { "order.total" = 99.5 }'
         if not isinstance(table, dict) or not table:
             self.report(here, "over is not a table of arguments and numbers", example)
             return ()

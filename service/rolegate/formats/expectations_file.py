@@ -162,6 +162,7 @@ class _Reader(TomlFile):
         elif kind == "permission" and arguments:
             self.report((*keys, "arguments"), "a permission has no arguments", _OBJECTS)
         asked = Request(caller, workspace, name, arguments, kind=kind, selectors=None)
+        asked.drops_empty = True  # as the guard and the proxy do
         asked.confirmed = self.flag(keys, call, "confirmed")
         asked.approved = self.flag(keys, call, "approved")
         asked.resolved = self._objects((*keys, "objects"), call.get("objects", []))

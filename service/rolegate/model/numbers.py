@@ -6,11 +6,10 @@ A number is refused if rolegate and the server could read it as different values
 import re
 from decimal import Decimal
 
-from rolegate.common.selectors import as_float
+from rolegate.common.selectors import EXACT_IN_JSON, as_float
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
 
-EXACT_IN_JSON = 2**53  # whole numbers from here on may have been rounded on the way
 _DIGITS = 15  # a decimal with this many survives the trip through a float
 
 # No sign but "-", exponent, separator or leading zero, since servers disagree on those.

@@ -36,6 +36,20 @@ class ObjectType:
     personal: bool = True  # whether {user} in a pattern stands for the caller
     protections: Protections | None = None
 
+    @property
+    def protected_patterns(self) -> tuple[str, ...]:
+        return self.protections.patterns if self.protections else ()
+
+    def is_personal(self, pattern: str) -> bool:
+        return self.personal and USER in pattern
+
+    def for_person(self, pattern: str, user: str) -> str | None:
+        """Returns a pattern with the person's id in it, or None if it gives them nothing."""
+        if not self.is_personal(pattern):
+            return pattern
+        own = expanded(pattern, user)
+        return own if own and self.opens(pattern, own, user) else None
+
     def opens(self, pattern: str, inner: str, user: str = "") -> bool:
         """Returns whether a grant of `pattern` gives all that a grant of `inner` would.
 
@@ -65,8 +79,8 @@ class ObjectType:
         """Returns the type with these protections too, which must come from `protectable`."""
         if not patterns:
             return self
-        had = self.protections.patterns if self.protections else ()
-        return replace(self, protections=Protections(self.family, (*had, *patterns)))
+        both = *self.protected_patterns, *patterns
+        return replace(self, protections=Protections(self.family, both))
 
 
 # The type of the built-in kind. A mail address never follows from a user's id or a role.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from rolegate.common.protected import folded_path
+from rolegate.common.loose_paths import folded_path
 from rolegate.common.text import loosely
 from rolegate.model import limits, paths
 from rolegate.model.errors import Malformed
@@ -28,7 +28,7 @@ _ILLEGAL_ON_WINDOWS = re.compile(r"[:|?*]|[. ](?:/|$)").search
 # Some programs turn full-width signs into these. Those of the line above are usual in Chinese.
 _UNSAFE_ON_WINDOWS = re.compile(
     rf'[<>"]|{_SECOND_NAME}'
-    r"|/(?:con|prn|aux|nul|com[0-9]|lpt[0-9]|conin\$|conout\$) *+(?:[./]|$)"
+    r"|/(?:con|prn|aux|nul|com[0-9]|lpt[0-9]|conin\$|conout\$) *+(?:[./:]|$)"
 ).search
 _HAS_VARIABLE = re.compile(r"%[A-Za-z_][^%/]*+%").search
 # These shares hold a whole drive, or no files.

@@ -7,12 +7,11 @@ import json
 import re
 from decimal import Decimal
 
-from rolegate.common.selectors import as_float
+from rolegate.common.selectors import EXACT_IN_JSON, as_float
 from rolegate.common.text import loosely
 from rolegate.model import limits
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, quoted
-from rolegate.model.numbers import EXACT_IN_JSON
 
 _SEGMENT = r"\.?+[A-Za-z0-9_@+-][A-Za-z0-9_.@+-]*+"
 # Most values are this plain, and so need no closer look.
@@ -25,6 +24,8 @@ _GOES_NOWHERE_OR_UP = re.compile(
 ).fullmatch
 # Servers expand variables, as GitPython does, which can turn ".$EMPTY." or "..$PWD" into "..".
 _VARIABLE = re.compile(r"\$(?:\w++|\{[^$}]*+\})", re.ASCII)
+# A shell expands "{..,a}" and "{.,a}." to "..".
+_DOTS_IN_BRACES = re.compile(r"(?:^|[/{},])\.++(?:$|[/{},])").search
 _NAME_START = re.compile(r"^(?:[a-z][a-z0-9+.-]*+:/)?/")  # as in s3://bucket or /aws/lambda
 _LONGEST_LOOSE = 3 * limits.OBJECT_TEXT  # Korean triples when it is decomposed, a few signs more
 _LIKE_JSON = re.compile(r'\s*+(?:[\[{"]|null)').match
@@ -105,5 +106,7 @@ def _goes_only_down(relative: str) -> bool:
     if len(loose) > _LONGEST_LOOSE:
         return False
     if "$" in loose and ".." in loosely(_VARIABLE.sub("", loose)):
+        return False
+    if "{" in loose and "," in loose and _DOTS_IN_BRACES(loose):
         return False
     return not (_FORBIDDEN(loose) or any(map(_GOES_NOWHERE_OR_UP, loose.split("/"))))

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from rolegate.common.protected import EXPANDED, folded_path, glob_ending, is_glob_match
+from rolegate.common.loose_paths import EXPANDED, folded_path, glob_ending, is_glob_match
 from rolegate.common.text import loosely
 from rolegate.model import limits
 from rolegate.model.depth import to_grant
@@ -30,6 +30,7 @@ _UUID = re.compile(r"(?:urn:uuid:)?\{?((?:[0-9a-f]-?){32})\}?").fullmatch
 _GIT_AFFIXES = re.compile(r"^\+?(?:.*:(?!/))?(?:(?:refs/)?(?:heads|tags)/)?|\.git$")
 # Some servers cut a name at ";" or "#", or at both.
 _CUTS = [re.compile(rf"(?<=[^/])[{signs}][^/]*+") for signs in (";", "#", ";#")]
+_STREAM = re.compile(r"(?<=[^/]{2}):[^/]*+|(?<=/[^/]):[^/]*+")  # on Windows, a:b is a part of a
 # A server that puts a path in a URL drops a segment that starts with ";", and all after a "#".
 _DROPPED_IN_A_URL = re.compile(r"(?:^|/);[^/]*+|#.*")
 _LOOPBACK = re.compile(r"127(?:\.\d++){3}|0\.0\.0\.0|\[::1?\]").fullmatch
@@ -159,15 +160,22 @@ def _readings(family: str, text: str) -> Iterable[str]:
     if family not in ("path", "name"):
         return (text,)
     loose = text.lower() if text.isascii() and "%" not in text else loosely(text)
-    others = [cut.sub("", loose) for cut in _CUTS] if "#" in loose or ";" in loose else []
+    others = []
+    if "#" in loose or ";" in loose:  # a server may cut before it decodes, or after
+        others = [cut.sub("", one) for one in dict.fromkeys((text.lower(), loose)) for cut in _CUTS]
     if family == "name":
         loose = loose.strip()
         others += [_GIT_AFFIXES.sub("", one.strip()) for one in (loose, *others)]
         # parseInt and MySQL read "42abc" as 42.
-        if (number := _NUMERAL.match(loose)) and not _UUID(loose):
+        if number := _NUMERAL.match(loose):
             others.append(number[0])
-    elif others:
-        others.append(_DROPPED_IN_A_URL.sub("", loose) or "/")
+    else:
+        if others:
+            others += [
+                _DROPPED_IN_A_URL.sub("", one) or "/" for one in (text.lower(), loose, *others)
+            ]
+        if ":" in loose[2:]:
+            others.append(_STREAM.sub("", loose))
     return text, *(other for other in dict.fromkeys(others) if other and other != loose)
 
 

@@ -41,7 +41,7 @@ class Request:
     recheck: bool = False  # an earlier check allowed this call, and used up its count and approval
     audit_only: bool = False
     exact_booleans: bool = True  # if not, `false` may stand in for a value that was pruned
-    drops_empty: bool = True  # the front end leaves out the arguments that `empty` will name
+    drops_empty: bool = False  # the front end leaves out the arguments that `empty` will name
     empty: tuple[str, ...] = ()  # set by `uses_of`: the selectors with an optional step that is ""
     resolved_addresses: int = 0  # how many of `resolved` came as addresses, and not as objects
     call_id: str = ""  # for the log; the checks of one call share it

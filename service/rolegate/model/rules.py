@@ -102,7 +102,8 @@ class RoleGrant:
 
 
 AnyGrant = Grant | RoleGrant
-Definition = PermissionGrant | Inclusion | RoleGrant  # the lines that define a role
+PermissionSource = PermissionGrant | Inclusion  # the lines that make a role exist
+Definition = PermissionSource | RoleGrant  # all lines about a role itself
 Holding = Membership | GroupMembership  # the lines that give a role or a group, and may end
 Rule = Definition | Holding | Grant
 

@@ -1,16 +1,16 @@
 """A call that waits for a second person: what makes two calls the same, and its history events."""
 
 import json
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
+from rolegate.common.arguments import visible
 from rolegate.common.exact_json import exact_json
+from rolegate.common.selectors import EXACT_IN_JSON
 from rolegate.model.events import BaseEvent
-from rolegate.model.numbers import EXACT_IN_JSON
 from rolegate.model.request import ObjectAccess, Request
 
 LIFE = timedelta(hours=1)
@@ -19,7 +19,6 @@ LIFE_WITH_ASSERTED_GROUPS = timedelta(minutes=15)
 MOST_WAITING = 20  # of one person, in one workspace
 MOST_BYTES = 64 * 1024  # of one call's arguments and objects, as JSON
 _TOO_LARGE = f"its arguments are over the limit of {MOST_BYTES // 1024} KiB"
-_NOT_PLAIN = re.compile("[^ -~]+")
 
 State = Literal["waiting", "approved", "denied", "used"]
 
@@ -49,7 +48,7 @@ class Contents(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class WaitingCall:
-    """It keeps this name once it has been decided, until `expire_time`."""
+    """A call that needs approval. It is kept until `expire_time`, even once decided or used."""
 
     id: str
     workspace: str
@@ -69,14 +68,7 @@ class WaitingCall:
 
 def shown(value: object) -> str:
     """Returns JSON in which every character that could hide or reorder text is escaped."""
-
-    def escaped(run: re.Match[str]) -> str:
-        if run[0].isprintable():
-            return run[0]
-        return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in run[0])
-
-    text = json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-    return _NOT_PLAIN.sub(escaped, text)
+    return visible(json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":")))
 
 
 def _canonical(arguments: Mapping[str, object]) -> object:
@@ -116,7 +108,7 @@ class _Decided(BaseEvent):
         raise NotImplementedError
 
     def words(self, redacted: bool = False) -> str:
-        parts = [f"call {self.id} by {self.user}: {self.tool}"]
+        parts = [f"call {self.id} that {self.user} made: {self.tool}"]
         parts.append(self.named_arguments if redacted else self.arguments)
         parts += (f"on the {kind} {shown(value)}" for kind, value, _ in self.objects)
         return self.described(" ".join(filter(None, parts)))

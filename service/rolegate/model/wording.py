@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from rolegate.common.rule_lines import in_quotes
+
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
@@ -9,7 +11,7 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 def in_a_list(name: str) -> str:
     """Quotes a name that holds a comma, so that it does not read as two."""
-    return '"' + name.replace('"', '""') + '"' if "," in name else name
+    return in_quotes(name) if "," in name else name
 
 
 def some_of(words: Sequence[str], most: int | None = None) -> str:

@@ -28,7 +28,7 @@ from rolegate.model.rules import (
     GroupMembership,
     Inclusion,
     Membership,
-    PermissionGrant,
+    PermissionSource,
     RoleGrant,
     Rule,
     line_of,
@@ -141,7 +141,7 @@ def _object_effect(change: GrantChange) -> pb.ObjectEffect:
 
 def _dormant_rows(policy: Policy, workspace: str, added: Collection[Rule]) -> list[Rule]:
     """Returns the rows that name a role which does not exist yet, but which `added` defines."""
-    defined = {rule.role for rule in added if isinstance(rule, PermissionGrant | Inclusion)}
+    defined = {rule.role for rule in added if isinstance(rule, PermissionSource)}
     idle = (problem.rule for problem in policy.problems.get(workspace, ()) if problem.unknown_role)
     return [
         rule
@@ -180,7 +180,7 @@ def _access(
     )
     for kind in kinds:
         type_ = catalog.type_of(kind)
-        protected = type_.protections.patterns if type_.protections and "view" in tasks else ()
+        protected = type_.protected_patterns if "view" in tasks else ()
         response.kinds.add(name=kind, type=type_.name, protected=protected[: limits.DELEGATED_LIST])
     if admin:
         rights = admin.permanent_rights()

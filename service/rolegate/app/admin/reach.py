@@ -6,7 +6,6 @@ from functools import partial
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.analysis.reach import HeldGrant, HeldRole, Reach, grants_of, reach_of
-from rolegate.analysis.subjects import for_person
 from rolegate.app import messages
 from rolegate.app.admin.conditions import approval_message
 from rolegate.app.admin.credentials import Credentials
@@ -143,7 +142,7 @@ def _response(
 
 
 def _grant(grant: HeldGrant, type_: ObjectType, user: str) -> pb.HeldGrant:
-    own = for_person(type_, grant.pattern, user) or grant.pattern
+    own = type_.for_person(grant.pattern, user) or grant.pattern
     return pb.HeldGrant(
         kind=grant.kind,
         object=grant.pattern,

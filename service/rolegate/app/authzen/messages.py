@@ -67,7 +67,6 @@ def question(caller: Caller, workspace: str, action: Action, resource: Resource)
     else:
         request = Request(caller, workspace, action.name, _NOTHING, target=(type_, id_))
         request.properties = properties
-    request.drops_empty = False  # the front end passes an empty argument on as it is
     if action.arguments is not None and kind != "resource":
         request.arguments, request.selectors = action.arguments, None
     return request

@@ -40,9 +40,8 @@ from rolegate.store.concurrency import Threads
 from rolegate.store.fairness import Party
 
 _PAGE = 1000
-_TOKEN = re.compile(
-    r"([0-9a-f]{16})\.(1000|[0-9]{1,3})\.(.*)"
-).fullmatch  # search, limit, last name
+# A page token has the search's digest, its limit and the last name.
+_TOKEN = re.compile(r"([0-9a-f]{16})\.(1000|[0-9]{1,3})\.(.*)").fullmatch
 # For each `evaluations_semantic`, the verdict at which a batch stops.
 _ENDS_AT = {"execute_all": None, "deny_on_first_deny": False, "permit_on_first_permit": True}
 

@@ -194,6 +194,17 @@ async def test_a_handler_cannot_approve_for_the_person(engine, catalog):
         assert "not their agent" in text(await client.call_tool("page"))
 
 
+async def test_a_server_that_is_mounted_twice_counts_only_the_name_that_was_called(engine):
+    server, mounted = FastMCP("shop"), FastMCP("mounted")
+    mounted.tool(name="act")(lambda path="": "ran")
+    for name in ("wizard", "mail"):
+        server.mount(mounted, tool_names={"act": name})
+    protect(server, engine, user="mina", workspace="acme")
+    async with connect(server._mcp_server, NEW) as client:
+        assert text(await client.call_tool("wizard")) == "ran"
+    assert [await calls_left(engine, name) for name in ("wizard", "mail")] == [1, 2]
+
+
 async def test_an_outer_handlers_call_of_a_mounted_tool_is_checked(engine):
     server, mounted = FastMCP("shop"), FastMCP("mounted")
     mounted.tool(name="refund")(lambda amount=0, path="": "ran")

@@ -169,7 +169,8 @@ class CallChecker:
             audit_only=requester.audit_only,
             call_id=self.call_id,
             probe=self.probe,
-            # Until a call runs, a limit or an approval that its tool has just been given applies.
+            # If a plain tool has gained a limit or an approval since the first check, count the
+            # call after all, unless its handler has started.
             recheck=self.counted and (self.is_metered or self.has_started),
             drops_empty=drops_empty,
             **options,

@@ -33,9 +33,8 @@ ANSWER_WITHIN = 600  # seconds
 _MOST_OPEN = 1000  # unanswered questions per caller
 _MOST_LINES = 50  # per list in a question
 _LONGEST_VALUE = 500
-_MOST_ROUNDS = (
-    10  # that one count or approval pays for, so that a call cannot be kept open for ever
-)
+# The rounds that one count or approval pays for, so that a call cannot stay open for ever.
+_MOST_ROUNDS = 10
 
 # A `requestState` has the call's stage, how many rounds have run on its count, its id and a random
 # word, and then any state of the handler's.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from fastmcp import FastMCP
 from fastmcp.exceptions import ToolError
@@ -18,7 +18,7 @@ from fastmcp.server.mixins.mcp_operations import _version_from_ctx
 from fastmcp.server.providers import AggregateProvider, Provider
 from fastmcp.server.providers.fastmcp_provider import FastMCPProvider
 from fastmcp.server.providers.wrapped_provider import _WrappedProvider
-from fastmcp.server.transforms import Namespace, ToolTransform, Transform
+from fastmcp.server.transforms import Namespace, Transform
 from mcp.server.context import CallNext, HandlerResult
 
 from rolegate.mcp._failures import Failure, Refused, misconfigured
@@ -49,12 +49,16 @@ _guard: ContextVar[Guard | None] = ContextVar("rolegate_fastmcp_guard", default=
 
 def install(guard: Guard, server: FastMCP[Any]) -> None:
     guarded_mounts: WeakSet[Provider] = WeakSet()
+    layers: WeakKeyDictionary[FastMCP[Any], _MountedCalls] = WeakKeyDictionary()
 
     async def guarded(ctx: Context, call_next: CallNext) -> HandlerResult:
         for mount in mounts_in(server):  # a server can be mounted at any time
             if mount.provider not in guarded_mounts:
                 guarded_mounts.add(mount.provider)
-                mount.provider.server.middleware.insert(0, _MountedCalls(guard, mount))
+                if (inner := mount.provider.server) not in layers:
+                    layers[inner] = _MountedCalls(guard)
+                    inner.middleware.insert(0, layers[inner])
+                layers[inner].mounts.append(mount)
         token = _guard.set(guard)
         try:
             return await guard(ctx, call_next)
@@ -146,27 +150,30 @@ async def _go_on(
 class _MountedCalls(_Calls):
     """Checks calls in a mounted server, whose handlers bypass the outer server's middleware."""
 
-    def __init__(self, guard: Guard, mount: "Mount") -> None:
+    def __init__(self, guard: Guard) -> None:
         super().__init__(guard)
-        self._mount = mount
-        self._entered: WeakSet[Call] = WeakSet()
+        self.mounts: list[Mount] = []  # one for each place where the server is mounted
+        self._entered: WeakKeyDictionary[Call, Mount] = WeakKeyDictionary()
 
     async def _run(self, target: Target, context: MiddlewareContext[Any], call_next: Next) -> Any:
         if _guard.get() is not self._guard:  # this request came by another route
             return await call_next(context)
 
-        async def enter(arguments: Mapping[str, Any] | None) -> Any:
-            self._entered.add(current_call())
+        async def enter(mount: Mount, arguments: Mapping[str, Any] | None) -> Any:
+            self._entered[current_call()] = mount
             return await _go_on(context, call_next, arguments)
 
         call = running_call()
-        if call and call not in self._entered and await self._mount.is_behind(call._target, target):
-            return await enter(None)  # the outer server has checked it
+        if call and call not in self._entered:
+            for mount in self.mounts:
+                if await mount.is_behind(call._target, target):  # the outer server has checked it
+                    return await enter(mount, None)
+        mount = (call and self._entered.get(call)) or self.mounts[0]
         try:
-            outer = await self._mount.outer(target)
+            outer = await mount.outer(target)
         except Failure as failure:
             raise _to_sdk_error(failure) from None
-        return await nested.checked(self._guard, outer, enter)
+        return await nested.checked(self._guard, outer, partial(enter, mount))
 
 
 class _NestedCalls(_Calls):
@@ -206,12 +213,19 @@ class Mount:
         """
         name = target.name
         tool = await self.provider.server.get_tool(name) if target.kind == "tool" else None
+        prompt = await self.provider.server.get_prompt(name) if target.kind == "prompt" else None
         for transform in self.transforms:
             if isinstance(transform, Namespace):
                 is_uri = target.kind == "resource"
                 name = (transform._transform_uri if is_uri else transform._transform_name)(name)
-            elif isinstance(transform, ToolTransform) and tool:
-                (seen,) = await transform.list_tools([tool.model_copy(update={"name": name})])
+            elif prompt:
+                prompts = await transform.list_prompts([prompt.model_copy(update={"name": name})])
+                name = prompts[0].name if len(prompts) == 1 else name
+            elif tool:
+                tools = await transform.list_tools([tool.model_copy(update={"name": name})])
+                if len(tools) != 1:  # it hides the tool, or offers a search in its place
+                    continue
+                (seen,) = tools
                 before, after = (set(t.parameters.get("properties", ())) for t in (tool, seen))
                 if before != after and not may_differ:
                     raise misconfigured(

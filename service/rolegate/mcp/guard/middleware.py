@@ -288,10 +288,8 @@ class Guard:
         if ACTIVE_CONNECTION in arguments:
             named = arguments.pop(ACTIVE_CONNECTION)
             ctx = protocol.with_params(ctx, arguments=arguments)
-        requester, target = (
-            await self._requester(ctx, named),
-            Target("prompt", name, dict(arguments)),
-        )
+        requester = await self._requester(ctx, named)
+        target = Target("prompt", name, dict(arguments))
         return await self.call(ctx, call_next, requester, target)
 
     async def _use_resource(self, ctx: Context, call_next: CallNext) -> HandlerResult:

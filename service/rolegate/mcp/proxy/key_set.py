@@ -51,7 +51,10 @@ def signing_keys(key_set: object) -> list[Json]:
         key
         for key in keys
         if key.get("use", "sig") == "sig"
-        if not isinstance(uses := key.get("key_ops"), list) or "verify" in uses or "sign" in uses
+        # This is removed, since a library would refuse a public key that says "sign".
+        if not isinstance(uses := key.pop("key_ops", None), list)
+        or "verify" in uses
+        or "sign" in uses
     ]
 
 

@@ -35,7 +35,7 @@ class ServerLock:
 
     @cached_property
     def has_views(self) -> bool:
-        """Whether a tool was accepted with a view of MCP Apps. Read it only once all are added."""
+        """Whether an accepted tool has a view. It is cached: `pin` updates it, but not `add`."""
         return any(has_view(json.loads(text)) for texts in self.variants.values() for text in texts)
 
     def accepts(self, section: Locked, entry: Json) -> bool:

@@ -21,7 +21,7 @@ from rolegate.mcp._failures import Failure, Refused, Undecided, logger, refused,
 from rolegate.mcp._time_shares import current_person, has_company
 from rolegate.mcp.guard.call import Target, given_arguments, rechecker
 from rolegate.mcp.guard.lists import LISTS, allowed_lists
-from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of
+from rolegate.mcp.guard.protocol import Context, Json, as_json, session_of, with_params
 from rolegate.mcp.guard.requesters import RequesterResolver
 from rolegate.mcp.proxy import handshake
 from rolegate.mcp.proxy.caller_session import CallerSession
@@ -133,13 +133,14 @@ class Relay:
         """Makes the tests of `call` beforehand, so that a call which fails one uses nothing up."""
         if ctx.method not in INPUT_REQUIRED_METHODS:
             return
-        if "requestState" in (ctx.params or ()):
-            await self._sealing(ctx, partial(self._vet, target))
-        else:
-            await self._vet(target, ctx)
+        vet = partial(self._vet, (ctx.params or {}).get("arguments") or {})
+        if target.kind != "resource":
+            ctx = with_params(ctx, arguments=dict(target.arguments))
+        await (self._sealing(ctx, vet) if "requestState" in (ctx.params or ()) else vet(ctx))
 
-    async def _vet(self, target: Target, ctx: Context) -> Json:
-        params = {**(ctx.params or {}), "arguments": target.arguments}
+    async def _vet(self, given: Json, ctx: Context) -> Json:
+        """`given` are the arguments as the client sent them, with any empty ones."""
+        params = ctx.params or {}
         server, name, checked = _rebuilt(view_of(ctx), ctx.method, params)
         await server.protection.check_call(ctx.method, checked)
         downstream = self._downstream(ctx, server)
@@ -148,7 +149,7 @@ class Relay:
             require_resumable(session, params.get("requestState") if downstream.modern else None)
             page, _ = await _accepted_page(server, session, ctx.method, name, downstream)
         if downstream.modern and (schema := _header_schema(page, name)):
-            _check_param_headers(ctx, schema, (ctx.params or {}).get("arguments") or {})
+            _check_param_headers(ctx, schema, given)
         return {}
 
     async def serves(self, ctx: Context, tool: str) -> bool:

@@ -128,7 +128,7 @@ class Upstream:
 
     def _catch_up(self, connection: Connection, error: ErrorResponse) -> None:
         """Acts on the errors that mean that the server has changed since the proxy last asked."""
-        if error.code == HEADER_MISMATCH:  # a tool's schema has
+        if error.code == HEADER_MISMATCH:  # a tool's schema has changed
             self.changes += 1
         elif error.code == UNSUPPORTED_PROTOCOL_VERSION:
             self.options = replace(self.options, was_modern=False)

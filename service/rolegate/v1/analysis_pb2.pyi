@@ -67,7 +67,9 @@ class Threshold(_message.Message):
     selector: _builtins.str
     """The argument's path."""
     most: _builtins.str
-    """An exact decimal. A value that is absent, negative or no number counts as over it."""
+    """An exact decimal. A value that is absent, negative or no number counts as over it.
+    Several values are added up.
+    """
     def __init__(
         self,
         *,

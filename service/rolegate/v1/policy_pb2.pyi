@@ -719,7 +719,7 @@ class Refusal(_message.Message):
     """For address_required and object_required: ask again with `all_arguments`."""
     approval_id: _builtins.str
     """For approval_required and approval_denied: the id by which an approver knows the
-    call. Empty for a probe or a dry run.
+    call. Empty for a probe, a dry run, or a call that cannot wait.
     """
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -184,8 +184,7 @@ class _Comparison:
     def add(self, sides: _Sides) -> None:
         old, new = sides
         same_roles = self._same_everywhere and old.definitions.same_as(new.definitions)
-        layers = (one for side in sides for one in (side.definitions, side.definitions.shared))
-        roles_grant = not same_roles and any(layer and layer.objects for layer in layers)
+        roles_grant = not same_roles and any(side.definitions.has_objects for side in sides)
         edited_groups = set()
         for subject in subjects_in(*sides):  # the groups come first
             name = [str(subject)]

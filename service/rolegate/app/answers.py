@@ -6,6 +6,7 @@ from itertools import compress
 
 from rolegate.analysis.subjects import entries_of
 from rolegate.app import messages
+from rolegate.common.metering import METERED_CODES
 from rolegate.decision.decide import caller_refusal, granted_among
 from rolegate.decision.identity import Listing, ListingCache, identify
 from rolegate.decision.partial import PolicyView
@@ -15,8 +16,6 @@ from rolegate.model.catalog import Catalog, Entry
 from rolegate.model.decision import Decision
 from rolegate.model.request import ObjectAccess
 from rolegate.v1 import policy_pb2 as pb
-
-_METERED_CODES = ("approval_required", "approval_denied", "rate_limited")
 
 
 def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvokeResponse:
@@ -30,9 +29,9 @@ def check(decision: Decision, response: pb.CheckInvokeResponse) -> pb.CheckInvok
     if request.empty and request.drops_empty:
         response.empty_selectors.extend(request.empty)
     entry, refusal = decision.entry, decision.refusal
-    if entry and (entry.rates or entry.approval):
+    if entry and entry.is_metered:
         response.preliminary = request.preliminary
-        response.metered = refusal is None or refusal.code in _METERED_CODES
+        response.metered = refusal is None or refusal.code in METERED_CODES
     if refusal is not None:
         messages.write_refusal(response.refusal, refusal)
     return response

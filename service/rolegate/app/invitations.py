@@ -16,6 +16,7 @@ from rolegate.app.paging import Page
 from rolegate.changes.base import Submission
 from rolegate.changes.members import Leave
 from rolegate.decision import refusals
+from rolegate.decision.approvers import is_person
 from rolegate.decision.authorize import authorize
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
@@ -108,7 +109,7 @@ class Invitations:
         database, workspace = self._require_database(request), names.workspace(request.workspace)
         if (caller := read_delegate(request)) is None:
             raise Malformed("on_behalf_of must name the person who leaves")
-        if caller.claim or caller.scopes is not None:
+        if not is_person(caller):
             raise Refused(refusals.ONLY_A_PERSON_LEAVES)
         # Read this first. Leaving deletes the groups of their last sign-in, but the next has them.
         policy, _ = await self._gate.authorize(request, context, None, ())

@@ -169,8 +169,8 @@ class AdminRights:
         asserted = policy.directory.assertable(workspace, caller.groups)
         self.asserted_groups = [name for name in asserted if name in index.groups.by_name]
         now = policy.at or datetime.now(UTC)
-        with_grants = not unsafe_ignore_grants or index.definitions.objects or policy.shared.objects
-        self.current = WorkspaceRights(policy.catalog, index, now, bool(with_grants))
+        with_grants = not unsafe_ignore_grants or index.definitions.has_objects
+        self.current = WorkspaceRights(policy.catalog, index, now, with_grants)
         self._catalog, self._directory = policy.catalog, policy.directory
         self._role_set = member.role_set() if member else None
         self._covered_roles: set[tuple[str, ...]] = set()

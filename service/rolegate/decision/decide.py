@@ -42,7 +42,7 @@ def decide(policy: PolicyView, request: Request, *, traced: bool = False) -> Dec
         names.workspace(request.workspace)
     entry, arguments = policy.catalog.find(request.kind, request.name, request.arguments)
     if request.preliminary:
-        request.preliminary = bool(entry and (entry.rates or entry.approval))
+        request.preliminary = entry is not None and entry.is_metered
         request.probe |= request.preliminary
     if request.target and entry and _may_learn_of(policy, request, entry):
         request = with_target_as_object(entry, request, *request.target)

@@ -11,6 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from mcp import MCPError
 
 from rolegate.client import Decision, InvalidRequest, RolegateError, Unavailable
+from rolegate.common.metering import METERED_CODES
 from rolegate.v1.policy_pb2 import Refusal
 
 logger = logging.getLogger("rolegate.mcp")
@@ -22,15 +23,12 @@ UNDECIDED = -31503
 
 SUSPENDED = "suspended"  # a refusal's code
 
-# These refuse a call only for now, or only with these arguments, although the rules permit it.
-_HELD_BACK = ("approval_required", "approval_denied", "rate_limited")
-
 _SECONDS_BETWEEN_LINES = 60
 
 
 def is_permitted(decision: Decision) -> bool:
     """Returns whether the call would be allowed, but for the tool's limit and approval."""
-    return decision.refusal is None or decision.refusal.code in _HELD_BACK
+    return decision.refusal is None or decision.refusal.code in METERED_CODES
 
 
 class Failure(MCPError):

@@ -61,6 +61,11 @@ class Entry:
         return not (self.requires or self.disabled)
 
     @cached_property
+    def is_metered(self) -> bool:
+        """True if an allowed call may use up a count or an approval."""
+        return bool(self.rates or self.approval)
+
+    @cached_property
     def looks_at_call(self) -> bool:
         """True if a check needs the call itself, because of its arguments or a confirmation."""
         return bool(self.bindings or self.confirm or self.approval)

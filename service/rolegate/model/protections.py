@@ -22,7 +22,7 @@ from rolegate.model.personal import USER
 Steps = tuple[str, ...]  # the parts of a value or a pattern, the most general first
 
 _GLOB = re.compile(r"[*?]").search
-_PLAIN = re.compile(r"[A-Za-z/*_-]*+").fullmatch  # such a text has one reading, and no number
+_PLAIN = re.compile(r"[A-Za-z/*_-]*+").fullmatch  # such a text has no number, space or quote
 _NUMERAL = re.compile(r"[+-]?(?:\d[\d_]*+(?:\.\d*+)?|\.\d++)(?:e[+-]?0*\d{1,2})?")
 _HEXADECIMAL = re.compile(r"0x[0-9a-f]{1,32}").fullmatch
 _UUID = re.compile(r"(?:urn:uuid:)?\{?((?:[0-9a-f]-?){32})\}?").fullmatch

@@ -15,7 +15,7 @@ from rolegate.mcp.guard.protocol import Json, session_of
 from rolegate.mcp.guard.requesters import ACTIVE_CONNECTION, Requester, one_workspace_only
 from rolegate.mcp.guard.shapes import Schema
 from rolegate.mcp.guard.subscriptions import ListChangeNotifier
-from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE
+from rolegate.v1.common_pb2 import ACCESS_READ, ACCESS_WRITE, ObjectAccess
 from rolegate.v1.policy_pb2 import WhoAmIResponse
 
 _ACCESS = {ACCESS_READ: "read", ACCESS_WRITE: "write"}
@@ -126,6 +126,10 @@ class _ServerTools:
             self.usable = sorted(names)
 
 
+def _object_report(one: ObjectAccess) -> Json:
+    return {"kind": one.kind, "object": one.object, "access": _ACCESS[one.access]}
+
+
 def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Requester) -> Json:
     report: Json = {
         "user": me.user,
@@ -134,9 +138,7 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
         "permissions": [{"name": p.name, "label": p.label} for p in me.permissions],
         "groups": list(me.groups),
         "addresses": [{"address": a.address, "access": _ACCESS[a.access]} for a in me.addresses],
-        "objects": [
-            {"kind": o.kind, "object": o.object, "access": _ACCESS[o.access]} for o in me.objects
-        ],
+        "objects": [*map(_object_report, me.objects)],
         "expiries": [
             {"holder": e.holder, "held": e.held, "until": e.expire_time.ToJsonString()}
             for e in me.expiries
@@ -151,10 +153,7 @@ def _identity_report(me: WhoAmIResponse, tools: _ServerTools, requester: Request
         "hidden_tools": [{"name": name, "why": why} for name, why in tools.hidden.items()],
     }
     if me.protected_objects:
-        report["protected_and_not_granted"] = [
-            {"kind": o.kind, "object": o.object, "access": _ACCESS[o.access]}
-            for o in me.protected_objects
-        ]
+        report["protected_and_not_granted"] = [*map(_object_report, me.protected_objects)]
     if me.app:
         report["app"] = me.app
     if not requester.workspace and not _refuses_caller(me, requester):

@@ -10,6 +10,7 @@ from rolegate.mcp.guard.protocol import Json
 APPS = "io.modelcontextprotocol/ui"
 _VIEW_TYPE = "text/html;profile=mcp-app"
 WITH_APPS: Json = {APPS: {"mimeTypes": [_VIEW_TYPE]}}
+SHOWS_VIEWS: Json = {"extensions": WITH_APPS}  # the capabilities of a client with only that
 
 
 def of_client(capabilities: object) -> Json:

@@ -38,7 +38,6 @@ from rolegate.mcp.proxy.upstream.settings import (
 # Tells a person's clients, or with None everyone's, that a list has changed.
 Announce = Callable[[Section, Person | None], None]
 
-_WITH_APPS = {"extensions": extensions.WITH_APPS}  # a client's capabilities
 _UNMEASURED = 64 * MEBIBYTE  # what a command counts as, where its memory cannot be read
 
 # These are all in seconds.
@@ -270,7 +269,9 @@ class Server:
                 shown = await self._definitions(upstream)
                 await upstream.aclose()  # it may hold a port or a lock
                 if self._needs_views_pinned(newer):
-                    with_apps = self._upstream(None, HandshakeOptions(False, _WITH_APPS), False)
+                    with_apps = self._upstream(
+                        None, HandshakeOptions(False, extensions.SHOWS_VIEWS), False
+                    )
                     async with aclosing(with_apps):
                         shown += await self._definitions(with_apps)
                 again = self._upstream(None, HandshakeOptions(modern=False), False)
@@ -296,7 +297,7 @@ class Server:
         connection, clients = await upstream.connection(), [Json()]
         found.append((INSTRUCTIONS, connection.instructions()))
         if connection.modern and self._needs_views_pinned(connection):
-            clients.append(_WITH_APPS)
+            clients.append(extensions.SHOWS_VIEWS)
         unlocked = PageReader(self.prefix, None, lambda: None)
         for section, capabilities in product(get_args(Locked), clients):
             with suppress(MCPError, UpstreamError, TimeoutError):

@@ -13,7 +13,7 @@ from mcp.types.version import LATEST_PROTOCOL_VERSION
 
 from rolegate.mcp.guard.lists import LISTS, SCANNING, WITHHELD, Section
 from rolegate.mcp.guard.protocol import Json
-from rolegate.mcp.proxy.extensions import WITH_APPS, has_view
+from rolegate.mcp.proxy.extensions import SHOWS_VIEWS, has_view
 from rolegate.mcp.proxy.lock import INSTRUCTIONS, ServerLock
 from rolegate.mcp.proxy.transport.wire import encode
 from rolegate.mcp.proxy.upstream.connection import Request
@@ -28,8 +28,7 @@ _PAGE_TIMEOUT = 120  # seconds, for one page
 _NO_SUCH_METHOD = re.compile(r"(unknown|unsupported) method|method not |not implemented", re.I)
 # Some servers list a tool only to a client that can answer its questions, or show its view.
 _ANSWERS: Json = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
-_SHOWS_VIEWS: Json = {"extensions": WITH_APPS}
-_ANY_CLIENT = _ANSWERS | _SHOWS_VIEWS
+_ANY_CLIENT = _ANSWERS | SHOWS_VIEWS
 
 
 async def page(upstream: Upstream, request: Request) -> Json:
@@ -110,7 +109,7 @@ async def read_inventory(source: UpstreamSettings, *, for_lock: bool = True) -> 
     if for_lock:
         plain = Inventory(definitions=inventory.definitions)
         has_views = any(map(has_view, inventory.entries["tools"].values()))
-        for capabilities in ({}, _ANSWERS, _SHOWS_VIEWS) if has_views else ({},):
+        for capabilities in ({}, _ANSWERS, SHOWS_VIEWS) if has_views else ({},):
             for revision in (True, False) if modern else (False,):
                 await _add(plain, source, modern=revision, capabilities=capabilities)
     return inventory

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rolegate.model.addresses import READ, WRITE, Access
 from rolegate.model.cancellation import cancellable
 from rolegate.model.names import ANY
-from rolegate.model.numbers import bounds
+from rolegate.model.numbers import bounds, range_of
 from rolegate.model.objects import ADDRESS, ObjectType
 from rolegate.model.personal import USER, expanded
 
@@ -159,7 +159,7 @@ def _range_changes(before: Side, after: Side) -> Iterator[GrantChange]:
         """Returns the range around some pieces, and those of its ends that they leave out."""
         low, high = f"{ends[(first - 1) // 2]:f}", f"{ends[last // 2]:f}"
         left_out = (end for end, piece in ((low, first), (high, last)) if piece % 2 == 0)
-        return low if low == high else f"{low}..{high}", tuple(left_out)
+        return range_of(low, high), tuple(left_out)
 
     # Only "*" reaches past the ends, so the first run and the last move alike.
     outside, inside = runs[0][0], runs[1:-1]

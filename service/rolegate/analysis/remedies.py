@@ -85,7 +85,7 @@ def _from_zero(catalog: Catalog, way: Remedy) -> Iterator[Remedy]:
     def widened(rule: Rule) -> Rule:
         if isinstance(rule, Grant) and catalog.type_of(rule.kind).family == "number":
             low, high = sorted(("0", rule.pattern), key=Decimal)
-            return replace(rule, pattern=low if low == high else f"{low}..{high}")
+            return replace(rule, pattern=range_of(low, high))
         return rule
 
     if (rules := tuple(map(widened, way.rules))) != way.rules:

@@ -440,6 +440,7 @@ class MemberGroup(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    TIMED_ROLES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Without the "group:" prefix."""
     @_builtins.property
@@ -454,6 +455,10 @@ class MemberGroup(_message.Message):
     def sources(self) -> _containers.RepeatedScalarFieldContainer[_common_pb2.GroupSource.ValueType]:
         """What puts them in it at present. RemoveGroupMember removes only a rule."""
 
+    @_builtins.property
+    def timed_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimedRole]:
+        """Those of `roles` that the group itself has only for a time."""
+
     def __init__(
         self,
         *,
@@ -461,10 +466,11 @@ class MemberGroup(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
         sources: _abc.Iterable[_common_pb2.GroupSource.ValueType] | None = ...,
+        timed_roles: _abc.Iterable[Global___TimedRole] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "name", b"name", "roles", b"roles", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "name", b"name", "roles", b"roles", "sources", b"sources", "timed_roles", b"timed_roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -710,6 +716,146 @@ class RemoveMemberResponse(_message.Message):
 Global___RemoveMemberResponse: _TypeAlias = RemoveMemberResponse  # noqa: Y015
 
 @_typing.final
+class MemberChange(_message.Message):
+    """One change to a user or a group. Only the fields that say what is to change are set:
+    its `workspace` may be empty, and the conditions are those of the whole request.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SET_MEMBER_FIELD_NUMBER: _builtins.int
+    REMOVE_MEMBER_FIELD_NUMBER: _builtins.int
+    ADD_GROUP_MEMBER_FIELD_NUMBER: _builtins.int
+    REMOVE_GROUP_MEMBER_FIELD_NUMBER: _builtins.int
+    GRANT_OBJECT_FIELD_NUMBER: _builtins.int
+    REVOKE_OBJECT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def set_member(self) -> Global___SetMemberRequest:
+        """Roles for a user or a group."""
+
+    @_builtins.property
+    def remove_member(self) -> Global___RemoveMemberRequest:
+        """A user or a group to remove."""
+
+    @_builtins.property
+    def add_group_member(self) -> Global___AddGroupMemberRequest:
+        """A user to put in a group."""
+
+    @_builtins.property
+    def remove_group_member(self) -> Global___RemoveGroupMemberRequest:
+        """A user to take out of a group."""
+
+    @_builtins.property
+    def grant_object(self) -> Global___GrantObjectRequest:
+        """An address or an object to grant to a user or a group, but not to a role."""
+
+    @_builtins.property
+    def revoke_object(self) -> Global___RevokeObjectRequest:
+        """A grant to take from a user or a group."""
+
+    def __init__(
+        self,
+        *,
+        set_member: Global___SetMemberRequest | None = ...,
+        remove_member: Global___RemoveMemberRequest | None = ...,
+        add_group_member: Global___AddGroupMemberRequest | None = ...,
+        remove_group_member: Global___RemoveGroupMemberRequest | None = ...,
+        grant_object: Global___GrantObjectRequest | None = ...,
+        revoke_object: Global___RevokeObjectRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "grant_object", b"grant_object", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "grant_object", b"grant_object", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["set_member", "remove_member", "add_group_member", "remove_group_member", "grant_object", "revoke_object"]  # noqa: Y015
+    _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
+
+Global___MemberChange: _TypeAlias = MemberChange  # noqa: Y015
+
+@_typing.final
+class ChangeMembersRequest(_message.Message):
+    """Changes to make together. Each is read against the rules as they were before all of
+    them, and the caller is judged by the access that they had then. Two changes that set
+    the same thing differently are INVALID_ARGUMENT, as is removing someone whom another
+    changes. The history gets an entry for each user or group.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    KNOWN_PEOPLE_ONLY_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    """Required."""
+    known_people_only: _builtins.bool
+    """Makes nobody a member who would need an invitation; see AdminService."""
+    actor: _builtins.str
+    """The person making the change, for the history."""
+    if_revision: _builtins.str
+    """Makes the change conditional; see AdminService."""
+    request_id: _builtins.str
+    """Makes a retry return the first outcome; see AdminService."""
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberChange]:
+        """Required. At most 1,000."""
+
+    @_builtins.property
+    def on_behalf_of(self) -> _policy_pb2.Caller:
+        """Judges the request as this person, key or app; see AdminService."""
+
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        changes: _abc.Iterable[Global___MemberChange] | None = ...,
+        known_people_only: _builtins.bool = ...,
+        on_behalf_of: _policy_pb2.Caller | None = ...,
+        actor: _builtins.str = ...,
+        if_revision: _builtins.str | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "if_revision", b"if_revision", "on_behalf_of", b"on_behalf_of"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision", "actor", b"actor", "changes", b"changes", "if_revision", b"if_revision", "known_people_only", b"known_people_only", "on_behalf_of", b"on_behalf_of", "request_id", b"request_id", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_revision: _TypeAlias = _typing.Literal["if_revision"]  # noqa: Y015
+    _WhichOneofArgType__if_revision: _TypeAlias = _typing.Literal["_if_revision", b"_if_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_revision) -> _WhichOneofReturnType__if_revision | None: ...
+
+Global___ChangeMembersRequest: _TypeAlias = ChangeMembersRequest  # noqa: Y015
+
+@_typing.final
+class ChangeMembersResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    """The revision that holds the changes."""
+    changed: _builtins.bool
+    """False if the policy was already so."""
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeMembersResponse: _TypeAlias = ChangeMembersResponse  # noqa: Y015
+
+@_typing.final
 class ListMembersRequest(_message.Message):
     """Whose members to list."""
 
@@ -719,6 +865,7 @@ class ListMembersRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     SEARCH_FIELD_NUMBER: _builtins.int
     INCLUDE_OBJECTS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -732,6 +879,10 @@ class ListMembersRequest(_message.Message):
     """
     include_objects: _builtins.bool
     """Fills in each member's `objects`."""
+    role: _builtins.str
+    """If set, only those who hold this role, by a line of their own or through a group.
+    A role that includes it does not count. Without the "role:" prefix.
+    """
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -747,13 +898,14 @@ class ListMembersRequest(_message.Message):
         user: _builtins.str = ...,
         search: _builtins.str = ...,
         include_objects: _builtins.bool = ...,
+        role: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_objects", b"include_objects", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_objects", b"include_objects", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "role", b"role", "search", b"search", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -805,6 +957,7 @@ class ListPeopleRequest(_message.Message):
     USERS_FIELD_NUMBER: _builtins.int
     SEARCH_FIELD_NUMBER: _builtins.int
     INCLUDE_OBJECTS_FIELD_NUMBER: _builtins.int
+    NAMED_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -823,6 +976,12 @@ class ListPeopleRequest(_message.Message):
         """If set, only these users, of whom there may be 1,000."""
 
     @_builtins.property
+    def named(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If set, only people whose whole id, display name or email is one of these texts,
+        whatever the letter case and accents. At most 1,000, and not with `users`.
+        """
+
+    @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
 
@@ -833,13 +992,14 @@ class ListPeopleRequest(_message.Message):
         users: _abc.Iterable[_builtins.str] | None = ...,
         search: _builtins.str = ...,
         include_objects: _builtins.bool = ...,
+        named: _abc.Iterable[_builtins.str] | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_objects", b"include_objects", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "users", b"users", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_objects", b"include_objects", "named", b"named", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "users", b"users", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1157,6 +1317,7 @@ class ListGroupsRequest(_message.Message):
     SEARCH_FIELD_NUMBER: _builtins.int
     INCLUDE_OBJECTS_FIELD_NUMBER: _builtins.int
     OMIT_MEMBERS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -1172,6 +1333,8 @@ class ListGroupsRequest(_message.Message):
     """Fills in each group's `objects`."""
     omit_members: _builtins.bool
     """Leaves `members` empty, so that `page_size` counts groups."""
+    role: _builtins.str
+    """If set, only groups that hold this role. Without the "role:" prefix."""
     page_size: _builtins.int
     """Counts people, and a group with none as one. 100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -1188,13 +1351,14 @@ class ListGroupsRequest(_message.Message):
         search: _builtins.str = ...,
         include_objects: _builtins.bool = ...,
         omit_members: _builtins.bool = ...,
+        role: _builtins.str = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "include_objects", b"include_objects", "omit_members", b"omit_members", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "include_objects", b"include_objects", "omit_members", b"omit_members", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "role", b"role", "search", b"search", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1806,6 +1970,7 @@ class PreviewChangeRequest(_message.Message):
     CREATE_ROLE_FIELD_NUMBER: _builtins.int
     UPDATE_ROLE_FIELD_NUMBER: _builtins.int
     DELETE_ROLE_FIELD_NUMBER: _builtins.int
+    CHANGE_MEMBERS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. One workspace, and not "*"."""
@@ -1846,6 +2011,10 @@ class PreviewChangeRequest(_message.Message):
         """A role to delete."""
 
     @_builtins.property
+    def change_members(self) -> Global___ChangeMembersRequest:
+        """Several changes to users and groups."""
+
+    @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
 
@@ -1862,13 +2031,14 @@ class PreviewChangeRequest(_message.Message):
         create_role: Global___CreateRoleRequest | None = ...,
         update_role: Global___UpdateRoleRequest | None = ...,
         delete_role: Global___DeleteRoleRequest | None = ...,
+        change_members: Global___ChangeMembersRequest | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "change_members", b"change_members", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "change_members", b"change_members", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["set_member", "remove_member", "add_group_member", "remove_group_member", "grant_object", "revoke_object", "create_role", "update_role", "delete_role"]  # noqa: Y015
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["set_member", "remove_member", "add_group_member", "remove_group_member", "grant_object", "revoke_object", "create_role", "update_role", "delete_role", "change_members"]  # noqa: Y015
     _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
 

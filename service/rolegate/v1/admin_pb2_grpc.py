@@ -146,6 +146,11 @@ class AdminServiceStub:
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberRequest.SerializeToString,
                 response_deserializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberResponse.FromString,
                 _registered_method=True)
+        self.ChangeMembers = channel.unary_unary(
+                '/rolegate.v1.AdminService/ChangeMembers',
+                request_serializer=rolegate_dot_v1_dot_admin__pb2.ChangeMembersRequest.SerializeToString,
+                response_deserializer=rolegate_dot_v1_dot_admin__pb2.ChangeMembersResponse.FromString,
+                _registered_method=True)
         self.ListMembers = channel.unary_unary(
                 '/rolegate.v1.AdminService/ListMembers',
                 request_serializer=rolegate_dot_v1_dot_admin__pb2.ListMembersRequest.SerializeToString,
@@ -497,6 +502,14 @@ class AdminServiceServicer:
         and their next sign-in can record its groups again; SuspendPerson stops those too.
         Given "group:NAME", it removes all that the group holds, and every rule that puts
         someone in it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChangeMembers(self, request, context):
+        """Makes several changes to a workspace's users and groups in one transaction, so
+        either all of them are made or none is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -879,6 +892,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.RemoveMember,
                     request_deserializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberRequest.FromString,
                     response_serializer=rolegate_dot_v1_dot_admin__pb2.RemoveMemberResponse.SerializeToString,
+            ),
+            'ChangeMembers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeMembers,
+                    request_deserializer=rolegate_dot_v1_dot_admin__pb2.ChangeMembersRequest.FromString,
+                    response_serializer=rolegate_dot_v1_dot_admin__pb2.ChangeMembersResponse.SerializeToString,
             ),
             'ListMembers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListMembers,
@@ -1402,6 +1420,33 @@ class AdminService:
             '/rolegate.v1.AdminService/RemoveMember',
             rolegate_dot_v1_dot_admin__pb2.RemoveMemberRequest.SerializeToString,
             rolegate_dot_v1_dot_admin__pb2.RemoveMemberResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeMembers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rolegate.v1.AdminService/ChangeMembers',
+            rolegate_dot_v1_dot_admin__pb2.ChangeMembersRequest.SerializeToString,
+            rolegate_dot_v1_dot_admin__pb2.ChangeMembersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -134,6 +134,10 @@ class AdminServiceStub:
     Given "group:NAME", it removes all that the group holds, and every rule that puts
     someone in it.
     """
+    ChangeMembers: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ChangeMembersRequest, _admin_pb2.ChangeMembersResponse]
+    """Makes several changes to a workspace's users and groups in one transaction, so
+    either all of them are made or none is.
+    """
     ListMembers: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListMembersRequest, _admin_pb2.ListMembersResponse]
     """The users who hold a role in a workspace at present, by a line of their own
     or a group. Those whose groups only a front end asserts are not known.
@@ -358,6 +362,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     and their next sign-in can record its groups again; SuspendPerson stops those too.
     Given "group:NAME", it removes all that the group holds, and every rule that puts
     someone in it.
+    """
+    ChangeMembers: _aio.UnaryUnaryMultiCallable[_admin_pb2.ChangeMembersRequest, _admin_pb2.ChangeMembersResponse]  # type: ignore[assignment]
+    """Makes several changes to a workspace's users and groups in one transaction, so
+    either all of them are made or none is.
     """
     ListMembers: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListMembersRequest, _admin_pb2.ListMembersResponse]  # type: ignore[assignment]
     """The users who hold a role in a workspace at present, by a line of their own
@@ -634,6 +642,16 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         and their next sign-in can record its groups again; SuspendPerson stops those too.
         Given "group:NAME", it removes all that the group holds, and every rule that puts
         someone in it.
+        """
+
+    @_abc_1.abstractmethod
+    def ChangeMembers(
+        self,
+        request: _admin_pb2.ChangeMembersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ChangeMembersResponse, _abc.Awaitable[_admin_pb2.ChangeMembersResponse]]:
+        """Makes several changes to a workspace's users and groups in one transaction, so
+        either all of them are made or none is.
         """
 
     @_abc_1.abstractmethod

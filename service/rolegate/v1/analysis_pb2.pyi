@@ -1052,6 +1052,8 @@ class ObjectEffect(_message.Message):
     BEFORE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     EXCEPTED_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
+    USER_COUNT_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """A kind from the catalog's [objects], or "address"."""
     object: _builtins.str
@@ -1060,9 +1062,15 @@ class ObjectEffect(_message.Message):
     """The access without the change. Unspecified: none."""
     after: _common_pb2.Access.ValueType
     """The access with it. Unspecified: none."""
+    user_count: _builtins.int
+    """How many there are."""
     @_builtins.property
     def excepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Narrower patterns to which this does not apply."""
+
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In `object_effects`: the first 50 users and "group:NAME"s whom it concerns, sorted."""
 
     def __init__(
         self,
@@ -1072,10 +1080,12 @@ class ObjectEffect(_message.Message):
         before: _common_pb2.Access.ValueType = ...,
         after: _common_pb2.Access.ValueType = ...,
         excepted: _abc.Iterable[_builtins.str] | None = ...,
+        users: _abc.Iterable[_builtins.str] | None = ...,
+        user_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "excepted", b"excepted", "kind", b"kind", "object", b"object"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "excepted", b"excepted", "kind", b"kind", "object", b"object", "user_count", b"user_count", "users", b"users"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1096,6 +1106,8 @@ class PreviewChangeResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     LEAVES_NO_OWNER_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    LAST_GRANTS_FIELD_NUMBER: _builtins.int
+    LAST_PERMISSIONS_FIELD_NUMBER: _builtins.int
     changed: _builtins.bool
     """False if the change would leave the rules as they are."""
     truncated: _builtins.bool
@@ -1122,9 +1134,20 @@ class PreviewChangeResponse(_message.Message):
 
     @_builtins.property
     def object_effects(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectEffect]:
-        """Up to 100 immediate changes for the user or group that the request names, by their
-        grants, groups and roles together.
+        """Up to 100 immediate changes for the users and groups that the request names, by
+        their grants, groups and roles together.
         """
+
+    @_builtins.property
+    def last_grants(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
+        """Up to 100 patterns that one of the workspace's admins can grant now, and that none
+        could after the change, since an admin gives only what they hold with no end. Only
+        the admin token could then grant them.
+        """
+
+    @_builtins.property
+    def last_permissions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The permissions that none of its admins could give any more, in the same way."""
 
     def __init__(
         self,
@@ -1138,10 +1161,12 @@ class PreviewChangeResponse(_message.Message):
         revision: _builtins.str = ...,
         leaves_no_owner: _builtins.bool = ...,
         warning: _builtins.str = ...,
+        last_grants: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        last_permissions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "leaves_no_owner", b"leaves_no_owner", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "role_effects", b"role_effects", "truncated", b"truncated", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "changed", b"changed", "last_grants", b"last_grants", "last_permissions", b"last_permissions", "leaves_no_owner", b"leaves_no_owner", "object_effects", b"object_effects", "removed", b"removed", "revision", b"revision", "role_effects", b"role_effects", "truncated", b"truncated", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

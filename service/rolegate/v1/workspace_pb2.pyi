@@ -700,6 +700,7 @@ class GetAdminAccessResponse(_message.Message):
     UNKNOWN_WORKSPACE_FIELD_NUMBER: _builtins.int
     WORKSPACE_SUSPENDED_FIELD_NUMBER: _builtins.int
     HAS_APPROVALS_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     rules_from_files: _builtins.bool
     """Rules come from files, so no RPC can change them."""
     policy_folder: _builtins.str
@@ -751,6 +752,12 @@ class GetAdminAccessResponse(_message.Message):
     def kinds(self) -> _containers.RepeatedCompositeFieldContainer[Global___ObjectKind]:
         """The kinds of object, "address" first."""
 
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When the caller's last role in the workspace ends. Absent: never. If it is set, they
+        hold nothing for good, so `permissions` and `objects` are empty.
+        """
+
     def __init__(
         self,
         *,
@@ -768,10 +775,11 @@ class GetAdminAccessResponse(_message.Message):
         unknown_workspace: _builtins.bool = ...,
         workspace_suspended: _builtins.bool = ...,
         has_approvals: _builtins.bool = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "groups", b"groups", "has_approvals", b"has_approvals", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "unknown_workspace", b"unknown_workspace", "workspace_noun", b"workspace_noun", "workspace_suspended", b"workspace_suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beyond_own_access", b"beyond_own_access", "expire_time", b"expire_time", "groups", b"groups", "has_approvals", b"has_approvals", "has_groups", b"has_groups", "kinds", b"kinds", "objects", b"objects", "permissions", b"permissions", "policy_folder", b"policy_folder", "roles", b"roles", "rules_from_files", b"rules_from_files", "tasks", b"tasks", "unknown_workspace", b"unknown_workspace", "workspace_noun", b"workspace_noun", "workspace_suspended", b"workspace_suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

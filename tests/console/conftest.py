@@ -2,7 +2,8 @@ from functools import partial
 
 import pytest
 
-from tests.console.support import Person, host
+from tests.console.browsing import sign_in
+from tests.console.support import Person, host, served
 from tests.mcp.oauth.conftest import chromium, page  # noqa: F401
 from tests.mcp.oauth.support import ACCOUNT_TOKEN
 from tests.support import tenants
@@ -44,3 +45,15 @@ async def account_client(tenants_service, rpc):
 def as_(account_client):
     """Gives a person who is signed in to a host application, which has only the account token."""
     return partial(Person, host(account_client))
+
+
+@pytest.fixture
+async def site(page, account_client):  # noqa: F811
+    """The origin of a console that adds anyone, at which olga is signed in."""
+    async with served(account_client, unsafe_add_anyone=True) as origin:
+        await sign_in(page, origin, "olga")
+        # Or a page that asks would take no click for its first moments.
+        await page.add_init_script(
+            "addEventListener('DOMContentLoaded', () => document.body.style.animation = 'none')"
+        )
+        yield origin

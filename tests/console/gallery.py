@@ -14,8 +14,7 @@ from tempfile import TemporaryDirectory
 from rolegate.client import Caller
 from rolegate.embedded import AsyncEngine
 from rolegate.v1.suspension_pb2 import SUSPENSION_SOURCE_ADMIN
-from tests.console.support import host, path
-from tests.mcp.support import listening
+from tests.console.support import path, served
 from tests.support import company
 from tests.support.browser import launched
 from tests.support.policies import append, edit
@@ -67,24 +66,10 @@ async def gallery(home):
     policies = _with_refunds(company_policy(home / "policies"))
     database = apply(f"sqlite:///{home}/rolegate.db", policies)
     settings = {"database": database, "rules": "database", "decision_log": "database"}
-    async with AsyncEngine(**settings, timeout=60) as engine, served(engine) as origin:
+    links = {"apps_url": "/account/apps", "verified_email": lambda _: None}
+    async with AsyncEngine(**settings, timeout=60) as engine, served(engine, **links) as origin:
         await _crowd(engine)
         await engine.create_workspace("bare", "olga")
-        yield origin
-
-
-@asynccontextmanager
-async def served(engine):
-    """Gives the origin of a host application that has the console."""
-    site = {}
-
-    async def app(scope, receive, send):
-        if scope["type"] == "http":
-            await site["app"](scope, receive, send)
-
-    async with listening(app) as url:
-        origin = url.removesuffix("/mcp")
-        site["app"] = host(engine, origin, apps_url="/account/apps", verified_email=lambda _: None)
         yield origin
 
 

@@ -1,6 +1,7 @@
 """A host application with the console, and a person who reads its pages and sends its forms."""
 
 import re
+from contextlib import asynccontextmanager
 from html.parser import HTMLParser
 from types import SimpleNamespace
 from urllib.parse import urlencode
@@ -10,6 +11,7 @@ from starlette.applications import Starlette
 
 from rolegate.console import Console
 from tests.mcp.oauth.support import words
+from tests.mcp.support import listening
 
 ORIGIN = "https://app.example"
 
@@ -18,6 +20,21 @@ def host(client, origin=ORIGIN, **settings):
     """Its sign-in is a cookie."""
     usual = {"signed_in": lambda request: request.cookies.get("user"), "sign_in_url": "/login"}
     return Starlette(routes=Console(client, url=f"{origin}/admin", **usual | settings).routes)
+
+
+@asynccontextmanager
+async def served(client, **settings):
+    """Gives the origin of such an application, on a loopback port."""
+    site = {}
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await site["app"](scope, receive, send)
+
+    async with listening(app) as url:
+        origin = url.removesuffix("/mcp")
+        site["app"] = host(client, origin, **settings)
+        yield origin
 
 
 def path(page, workspace="acme", /, **query):

@@ -10,8 +10,8 @@ from rolegate.client import Caller
 from rolegate.console._console import operator_site
 from rolegate.embedded import AsyncEngine
 from tests.console import shop
-from tests.console.gallery import MARKUP, served
-from tests.console.support import Person, host
+from tests.console.gallery import MARKUP
+from tests.console.support import Person, host, served
 from tests.support.rpc import call
 
 pytestmark = pytest.mark.anyio

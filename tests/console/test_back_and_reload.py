@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 from playwright.async_api import Error, expect
 
-from tests.console.support import host, path
+from tests.console.browsing import press, unfold
+from tests.console.support import path
 from tests.mcp.oauth.support import button
-from tests.mcp.support import listening
 from tests.support.processes import ROOT
 from tests.support.rpc import call
 
@@ -21,35 +21,6 @@ EDITED = """controls => controls.filter(one => one.options
     ? one.selectedIndex != Math.max(0, [...one.options].findLastIndex(o => o.defaultSelected))
     : ["checkbox", "radio"].includes(one.type) ? one.checked != one.defaultChecked
     : one.value != one.defaultValue).map(one => one.name)"""
-
-
-@pytest.fixture
-async def site(page, account_client):
-    """The origin of a console at which olga is signed in."""
-    apps = []
-
-    async def app(scope, receive, send):
-        if scope["type"] == "http":
-            await apps[0](scope, receive, send)
-
-    async with listening(app) as url:
-        origin = url.removesuffix("/mcp")
-        apps.append(host(account_client, origin, unsafe_add_anyone=True))
-        await page.context.add_cookies([{"name": "user", "value": "olga", "url": origin}])
-        # Or a page that asks would take no click for its first moments.
-        await page.add_init_script(
-            "addEventListener('DOMContentLoaded', () => document.body.style.animation = 'none')"
-        )
-        yield origin
-
-
-async def unfold(page):
-    await page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
-
-
-async def press(page, name):
-    async with page.expect_navigation():
-        await button(page, name).click()
 
 
 async def back(page):

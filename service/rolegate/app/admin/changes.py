@@ -49,6 +49,7 @@ DelegableRequest = (
     | _MemberRequest
     | _AddressRequest
     | _ObjectRequest
+    | pb.ChangeMembersRequest
     | workspace_pb2.DeleteWorkspaceRequest
 )
 ChangeRequest = DelegableRequest | _SwitchRequest | workspace_pb2.CreateWorkspaceRequest

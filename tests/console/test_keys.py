@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from rolegate.client import Caller
-from rolegate.console import _keys
+from rolegate.console import _shown_secrets
 from tests.console.support import host
 from tests.mcp.oauth.support import Site, button
 from tests.mcp.support import listening
@@ -140,12 +140,12 @@ async def test_a_double_click_makes_one_key_and_shows_a_secret_that_works(as_, r
     form = await new_key_form(mina)
 
     async def click():
-        mina.http.cookies.delete("__Host-rolegate_key_shown")  # as the answer never arrived
+        mina.http.cookies.delete("__Host-rolegate_secrets_shown")  # as the answer never arrived
         return await form.press("Make the key", name="Cron", access="all")
 
     await click()
     secret = (await click()).secret
-    monkeypatch.setattr(_keys, "_DOUBLE_CLICK", timedelta())
+    monkeypatch.setattr(_shown_secrets, "_DOUBLE_CLICK", timedelta())
     assert "cannot be shown again" in (await click()).text
     assert (sends(rpc, secret), len(call(rpc, "ListApiKeys", user="mina").keys)) == ("allowed", 1)
 

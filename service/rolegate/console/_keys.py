@@ -1,4 +1,4 @@
-"""The pages about API keys: a person's own, and those that reach a workspace."""
+"""The page on which people manage their own API keys. A key never exceeds its owner's role."""
 
 import secrets
 from dataclasses import dataclass
@@ -11,28 +11,23 @@ from starlette.responses import Response
 from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AdminClient
 from rolegate.common import durations
-from rolegate.console import _words
+from rolegate.console import _shown_secrets, _words
+from rolegate.console._credentials import CredentialsPage as CredentialsPage
 from rolegate.console._forms import FormError, read_end, required, text
-from rolegate.console._screen import Paging, Screen, permission_labels, render
+from rolegate.console._screen import Paging, permission_labels, render
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.pages.serving import Form, Visit, redirect
 from rolegate.v1 import account_pb2 as pb
 from rolegate.v1 import common_pb2
-from rolegate.v1.workspace_pb2 import Credential
 
 _MOST_KEYS = 1000  # the service's limit for one user, so one request lists them all
-_MOST_SHOWN = 100  # of the keys and apps that share a hold
 _USUAL_LIFE = timedelta(days=90)  # what the form suggests if the catalog sets no limit
 _NO_KEYS = "This server has no API keys, since that needs a database."
-_DOUBLE_CLICK = timedelta(seconds=30)
-_SHOWN = "key_shown"  # a cookie that lists the keys whose secrets this browser has been shown
 _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 
 
 @dataclass(frozen=True, slots=True)
 class KeysPage:
-    """The page on which people manage their own keys. A key never exceeds its owner's role."""
-
     _client: AdminClient
     _url: str
 
@@ -127,27 +122,17 @@ class KeysPage:
         if end := read_end(form):
             request.expire_time.FromDatetime(end)
         made = await self._client.call(self._client.accounts.CreateApiKey, request)
-        secret = made.token or await self._for_a_second_click(visit, made.key)
+        secret = made.token
+        if not secret and _shown_secrets.was_lost(visit, made.key):
+            rotate = pb.RotateApiKeyRequest(user=visit.user, id=made.key.id, actor=visit.user)
+            secret = (await self._client.call(self._client.accounts.RotateApiKey, rotate)).token
         if not secret:
             notice = "That key was made already, and its secret cannot be shown again."
             return visit.redirect_with_notice(self._url, notice=notice)
         labels = await permission_labels(self._client)
         response = render(visit, "secret.html", key=made.key, secret=secret, labels=labels)
-        visit.pages.set_cookie(response, _SHOWN, ".".join([made.key.id, *_shown(visit)][:20]))
+        _shown_secrets.remember(visit, response, made.key)
         return response
-
-    async def _for_a_second_click(self, visit: Visit, key: pb.ApiKey) -> str:
-        """Returns a new secret if this request is the second half of a double click, or else "".
-
-        The browser discards the first response, and the secret with it, so the key is rotated. A
-        reload must not rotate a secret that the person has copied. It can be told apart by the
-        cookie that the first response set.
-        """
-        age = datetime.now(UTC) - key.create_time.ToDatetime(UTC)
-        if key.id in _shown(visit) or age > _DOUBLE_CLICK:
-            return ""
-        request = pb.RotateApiKeyRequest(user=visit.user, id=key.id, actor=visit.user)
-        return (await self._client.call(self._client.accounts.RotateApiKey, request)).token
 
     async def _new_key_form(self, visit: Visit, typed: Form | None, error: str = "") -> Response:
         workspace = visit.request.query_params.get("workspace", "")
@@ -165,65 +150,3 @@ class KeysPage:
         values = {"me": me, "offer": offer, "typed": typed, "request_id": request_id}
         values["max_age"] = durations.in_words(limit) if limit else ""
         return render(visit, "new_key.html", 400 if error else 200, error=error, **values)
-
-
-def _shown(visit: Visit) -> list[str]:
-    return [*filter(None, visit.pages.cookie(visit.request, _SHOWN).split("."))]
-
-
-class CredentialsPage:
-    """The page on which an admin lists, revokes and restores a workspace's keys and apps."""
-
-    async def show(self, screen: Screen) -> Response:
-        labels = await screen.labels()
-        if named := screen.param("key_id") or screen.param("app"):
-            owner = screen.param("user")
-            listed = await screen.ask("ListCredentials", user=owner, search=named, page_size=1000)
-            for one in listed.credentials:
-                if (one.user, one.key_id, one.app) == (owner, *_which(screen)):
-                    return await self._confirm(screen, one, labels)
-            return screen.done(screen.url("keys"), "That key or app no longer reaches here.")
-        paging, unused = screen.paging(), bool(screen.param("unused"))
-        credentials = await screen.items(paging, "ListCredentials", "credentials", unused=unused)
-        owners = [one.user for one in credentials]
-        locked = await screen.locked(owners)
-        values = {"credentials": credentials, "locked": locked, "labels": labels}
-        return screen.render("credentials.html", paging=paging, **values)
-
-    async def submit(self, screen: Screen, form: Form) -> Response:
-        if screen.param("restore"):
-            return await self._restore(screen, form)
-        key_id, app = _which(screen)
-        await screen.ask("RevokeCredential", user=screen.param("user"), key_id=key_id, app=app)
-        what = "key" if key_id else "app"
-        return screen.done(screen.url("keys"), f"Revoked. The {what} no longer works here.")
-
-    async def _confirm(self, screen: Screen, one: Credential, labels: dict[str, str]) -> Response:
-        if not screen.param("restore"):
-            return screen.render("revoke.html", credential=one, labels=labels)
-        if not one.hold.id:
-            return screen.done(screen.url("keys"), "That key or app is not on hold.")
-        alike = await screen.ask("ListCredentials", hold_id=one.hold.id, page_size=_MOST_SHOWN)
-        return screen.render("restore.html", credential=one, alike=alike, labels=labels)
-
-    async def _restore(self, screen: Screen, form: Form) -> Response:
-        """Lifts only the hold that the page showed, and not one that was placed since."""
-        fields = {"hold_id": form.get("hold_id", "")}
-        if form.get("which") != "all":
-            key_id, app = _which(screen)
-            fields |= {"user": screen.param("user"), "key_id": key_id, "app": app}
-        try:
-            done = await screen.ask("RestoreCredentials", **fields)
-        except RolegateError as error:
-            if error.code is not StatusCode.FAILED_PRECONDITION:
-                raise
-            return screen.refuse("Its owner is not a member. Give them a role first.", 409)
-        notice = f"Restored {done.restored:,}." if done.restored else "Nothing was restored."
-        if done.still_held:
-            why = "whose owners are not members, or have more access than you"
-            notice += f" Still on hold: {done.still_held:,}, {why}."
-        return screen.done(screen.url("keys"), notice)
-
-
-def _which(screen: Screen) -> tuple[str, str]:
-    return screen.param("key_id"), screen.param("app")

@@ -2206,6 +2206,9 @@ class HistoryEntry(_message.Message):
     ACTOR_APP_FIELD_NUMBER: _builtins.int
     ADDED_TYPES_FIELD_NUMBER: _builtins.int
     REMOVED_TYPES_FIELD_NUMBER: _builtins.int
+    ACTOR_CREDENTIAL_NAME_FIELD_NUMBER: _builtins.int
+    ADDED_SUBJECTS_FIELD_NUMBER: _builtins.int
+    REMOVED_SUBJECTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Grows with each change."""
     revision: _builtins.str
@@ -2233,6 +2236,10 @@ class HistoryEntry(_message.Message):
     """The id of the API key by which `actor` made it, if any."""
     actor_app: _builtins.str
     """The connected app by which `actor` made it, if any."""
+    actor_credential_name: _builtins.str
+    """With `with_subjects`: the name of the key or app by which `actor` made it. See
+    LoggedDecision.credential_name.
+    """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it was made."""
@@ -2266,6 +2273,14 @@ class HistoryEntry(_message.Message):
     def removed_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The type of each item of `removed`."""
 
+    @_builtins.property
+    def added_subjects(self) -> _containers.RepeatedCompositeFieldContainer[Global___HistorySubject]:
+        """With `with_subjects`: what each item of `added` is about, in the same order."""
+
+    @_builtins.property
+    def removed_subjects(self) -> _containers.RepeatedCompositeFieldContainer[Global___HistorySubject]:
+        """The same for `removed`."""
+
     def __init__(
         self,
         *,
@@ -2286,14 +2301,63 @@ class HistoryEntry(_message.Message):
         actor_app: _builtins.str = ...,
         added_types: _abc.Iterable[_builtins.str] | None = ...,
         removed_types: _abc.Iterable[_builtins.str] | None = ...,
+        actor_credential_name: _builtins.str = ...,
+        added_subjects: _abc.Iterable[Global___HistorySubject] | None = ...,
+        removed_subjects: _abc.Iterable[Global___HistorySubject] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor_profile", b"actor_profile", "profile", b"profile", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "actor_app", b"actor_app", "actor_key_id", b"actor_key_id", "actor_profile", b"actor_profile", "added", b"added", "added_types", b"added_types", "caller", b"caller", "id", b"id", "on_behalf", b"on_behalf", "profile", b"profile", "removed", b"removed", "removed_types", b"removed_types", "revision", b"revision", "time", b"time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "actor", b"actor", "actor_app", b"actor_app", "actor_credential_name", b"actor_credential_name", "actor_key_id", b"actor_key_id", "actor_profile", b"actor_profile", "added", b"added", "added_subjects", b"added_subjects", "added_types", b"added_types", "caller", b"caller", "id", b"id", "on_behalf", b"on_behalf", "profile", b"profile", "removed", b"removed", "removed_subjects", b"removed_subjects", "removed_types", b"removed_types", "revision", b"revision", "time", b"time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HistoryEntry: _TypeAlias = HistoryEntry  # noqa: Y015
+
+@_typing.final
+class HistorySubject(_message.Message):
+    """What one item of a HistoryEntry is about."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_NAME_FIELD_NUMBER: _builtins.int
+    INVITED_EMAIL_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """A user, "group:NAME" or "role:NAME". For a key or an app it is the owner. It is
+    empty if the item is about none of these, as a change to the catalog is.
+    """
+    key_id: _builtins.str
+    """The id of the API key concerned, if any."""
+    app: _builtins.str
+    """The connected app concerned, if any."""
+    credential_name: _builtins.str
+    """The name of that key or app. See LoggedDecision.credential_name."""
+    invited_email: _builtins.str
+    """For an invitation by email, the address to which it was sent."""
+    @_builtins.property
+    def profile(self) -> _common_pb2.Profile:
+        """The user's name and email."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        profile: _common_pb2.Profile | None = ...,
+        key_id: _builtins.str = ...,
+        app: _builtins.str = ...,
+        credential_name: _builtins.str = ...,
+        invited_email: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "credential_name", b"credential_name", "invited_email", b"invited_email", "key_id", b"key_id", "profile", b"profile", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HistorySubject: _TypeAlias = HistorySubject  # noqa: Y015
 
 @_typing.final
 class ListHistoryRequest(_message.Message):
@@ -2304,6 +2368,9 @@ class ListHistoryRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     INCLUDE_FORMER_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    WITH_SUBJECTS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -2317,10 +2384,23 @@ class ListHistoryRequest(_message.Message):
     """With `workspace`: also the changes in deleted workspaces of that name. It
     cannot go with `on_behalf_of`.
     """
+    search: _builtins.str
+    """Only the items that hold this text, in any letter case: in their words, in the
+    id, name or email of the person concerned, or in a key's or an app's name. If it
+    is in those of the actor, the whole entry is listed. It needs `workspace`. Each
+    request searches a limited number of entries, so a short or empty page need not
+    be the last.
+    """
+    with_subjects: _builtins.bool
+    """Fills in `actor_credential_name`, `added_subjects` and `removed_subjects`."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Only from this time on."""
+
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
@@ -2331,13 +2411,16 @@ class ListHistoryRequest(_message.Message):
         workspace: _builtins.str = ...,
         user: _builtins.str = ...,
         include_former: _builtins.bool = ...,
+        search: _builtins.str = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        with_subjects: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_former", b"include_former", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_former", b"include_former", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "since", b"since", "user", b"user", "with_subjects", b"with_subjects", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ from rolegate.app import messages
 from rolegate.app.context import CallContext
 from rolegate.app.messages import allowlist_message, scopes_message, scopes_of, time_message
 from rolegate.app.paging import Page
-from rolegate.model import addresses, expiry, limits, names
+from rolegate.model import expiry, limits, names
 from rolegate.model.errors import Malformed
 from rolegate.model.restrictions import Restrictions
 from rolegate.store.credentials import changes
@@ -150,10 +150,7 @@ def read_restrictions(request: Message) -> Restrictions:
         for scope in scopes:
             names.label(scope, "a scope")
     if "address_allowlist" in given:
-        patterns = given["address_allowlist"].addresses
-        if len(patterns) > limits.ADDRESSES:
-            raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
-        allowlist = frozenset(map(addresses.pattern, patterns))
+        allowlist = frozenset(messages.read_allowlist(given["address_allowlist"]).values())
     if "expire_time" in given:
         end = expiry.in_the_future(messages.read_time(given["expire_time"]))
     return Restrictions(scopes, allowlist, end)

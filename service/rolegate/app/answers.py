@@ -1,6 +1,6 @@
 """Builds PolicyService's responses from a fresh policy and a known caller."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import compress
 
@@ -8,7 +8,7 @@ from rolegate.analysis.subjects import entries_of
 from rolegate.app import messages
 from rolegate.common.metering import METERED_CODES
 from rolegate.decision.decide import caller_refusal, granted_among
-from rolegate.decision.identity import Listing, ListingCache, identify
+from rolegate.decision.identity import Listing, ListingCache, identify, try_allowlist
 from rolegate.decision.partial import PolicyView
 from rolegate.model import names
 from rolegate.model.callers import Caller
@@ -81,6 +81,7 @@ def who_am_i(
     memberships: bool = True,
     access: bool = True,
     grants: bool = True,
+    allowlist: Mapping[str, str] | None = None,  # as `read_allowlist` returns it
 ) -> pb.WhoAmIResponse:
     workspace = workspace and names.workspace(workspace)
     me = identify(policy, caller, workspace, memberships, access, grants)
@@ -104,6 +105,11 @@ def who_am_i(
     for line in me.ending:
         _, holder, held, *_ = line.cells()
         response.expiries.add(holder=holder, held=held, expire_time=line.until)
+    if allowlist is not None:
+        me.addresses, useless = try_allowlist(me.addresses, set(allowlist.values()))
+        response.ungranted_addresses.extend(
+            sent for sent, one in allowlist.items() if one in useless
+        )
     for pattern, granted in me.addresses.items():
         response.addresses.add(address=pattern, access=messages.ACCESS_NUMBERS[granted])
     for name, roles in me.memberships.items():

@@ -16,7 +16,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from rolegate.model import limits, names
-from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.addresses import READ, WRITE, Access, pattern
 from rolegate.model.callers import Caller, Claim
 from rolegate.model.catalog import Entry, Kind
 from rolegate.model.decision import Refusal, RefusalCode
@@ -73,6 +73,13 @@ def scopes_of(scopes: Collection[str]) -> frozenset[str]:
     if len(scopes) > limits.SCOPES:
         raise Malformed(f"scopes are over the limit of {limits.SCOPES:,}")
     return frozenset(scopes)
+
+
+def read_allowlist(allowlist: common_pb2.AddressAllowlist) -> dict[str, str]:
+    """Maps each item, as it was sent, to its canonical pattern."""
+    if len(allowlist.addresses) > limits.ADDRESSES:
+        raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
+    return {sent: pattern(sent) for sent in allowlist.addresses}
 
 
 def call_id_of(text: str) -> str:

@@ -101,6 +101,10 @@ class PolicyService:
         workspace, memberships = request.workspace, not request.omit_memberships
         access, grants = not request.omit_access, not (request.omit_access or request.omit_grants)
         answer = partial(answers.who_am_i, policy, caller, workspace, memberships, access, grants)
+        if request.HasField("address_allowlist"):
+            if not grants:
+                raise Malformed("address_allowlist goes with neither omit_access nor omit_grants")
+            answer = partial(answer, allowlist=messages.read_allowlist(request.address_allowlist))
         is_small = size_of_identity(policy, caller, workspace, memberships, grants) <= _MOST_INLINE
         response = answer() if is_small else await self._threads.run(answer)
         self._checks.trace("WhoAmI", context, started, policy)

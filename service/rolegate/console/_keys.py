@@ -1,8 +1,6 @@
 """The page on which people manage their own API keys. A key never exceeds its owner's role."""
 
-import secrets
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from grpc import StatusCode
@@ -10,20 +8,14 @@ from starlette.responses import Response
 
 from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AdminClient
-from rolegate.common import durations
-from rolegate.console import _shown_secrets, _words
 from rolegate.console._credentials import CredentialsPage as CredentialsPage
-from rolegate.console._forms import FormError, read_end, required, text
+from rolegate.console._new_key import NewKeyForm
 from rolegate.console._screen import Paging, permission_labels, render
-from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer, roles_in
 from rolegate.pages.serving import Form, Visit, redirect
 from rolegate.v1 import account_pb2 as pb
-from rolegate.v1 import common_pb2
 
 _MOST_KEYS = 1000  # the service's limit for one user, so one request lists them all
-_USUAL_LIFE = timedelta(days=90)  # what the form suggests if the catalog sets no limit
 _NO_KEYS = "This server has no API keys, since that needs a database."
-_FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +26,7 @@ class KeysPage:
     async def show(self, visit: Visit) -> Response:
         query = visit.request.query_params
         if query.get("workspace"):
-            return await self._new_key_form(visit, None)
+            return await self._new_key(visit, None)
         unused = bool(query.get("unused"))
         if (listed := await self._list(visit, _MOST_KEYS, unused)) is None:
             return render(visit, "refused.html", 404, why=_NO_KEYS)
@@ -59,17 +51,14 @@ class KeysPage:
             return visit.redirect_with_notice(self._url, notice="Revoked. The key no longer works.")
         if key_id := visit.request.query_params.get("restore"):
             return await self._restore(visit, key_id)
-        try:
-            return await self._create(visit, form)
-        except FormError as error:
-            return await self._new_key_form(visit, form, str(error))
-        except RolegateError as error:
-            if error.code not in _FORM_ERRORS and error.reason != "TOO_MANY_KEYS":
-                raise
-            again = error.reason == "REQUEST_ID_REUSED" or error.code is StatusCode.NOT_FOUND
-            reused = "This form has made a key before. Send it again to make another."
-            why = reused if again else _words.sentence(str(error))
-            return await self._new_key_form(visit, form, why)
+        return await self._new_key(visit, form)
+
+    async def _new_key(self, visit: Visit, sent: Form | None) -> Response:
+        if (listed := await self._list(visit, 1)) is None:
+            return render(visit, "refused.html", 404, why=_NO_KEYS)
+        workspace = visit.request.query_params.get("workspace", "")
+        form = NewKeyForm(self._client, visit, workspace, listed.max_age.ToTimedelta())
+        return await (form.show() if sent is None else form.submit(sent, self._url))
 
     async def _list(
         self, visit: Visit, most: int, unused: bool = False
@@ -97,56 +86,3 @@ class KeysPage:
                 why = "Your access there is suspended, so the key stays on hold."
             return render(visit, "refused.html", 409, why=why)
         return visit.redirect_with_notice(self._url, notice="Restored. The key is not on hold.")
-
-    async def _create(self, visit: Visit, form: Form) -> Response:
-        workspace = visit.request.query_params.get("workspace", "")
-        name = required(form, "name", "Give the key a name, so that you know it later.")
-        choice = Choice([workspace], form.get("access", ""), form.getlist("permission"))
-        offer = Offer(await roles_in(self._client, visit.user, [workspace]), None)
-        try:
-            scopes = offer.scopes(choice)
-        except BadChoice:
-            raise FormError("Choose at least one permission, among those that you hold.") from None
-        request = pb.CreateApiKeyRequest(
-            user=visit.user,
-            workspace=workspace,
-            name=name,
-            scopes=None if scopes is None else common_pb2.Scopes(permissions=scopes),
-            request_id=form.get("request_id", ""),
-            actor=visit.user,
-        )
-        if typed := text(form, "addresses"):
-            if not (addresses := typed.replace(",", " ").replace(";", " ").split()):
-                raise FormError("Type an address, or leave the field empty for all of yours.")
-            request.address_allowlist.addresses.extend(addresses)
-        if end := read_end(form):
-            request.expire_time.FromDatetime(end)
-        made = await self._client.call(self._client.accounts.CreateApiKey, request)
-        secret = made.token
-        if not secret and _shown_secrets.was_lost(visit, made.key):
-            rotate = pb.RotateApiKeyRequest(user=visit.user, id=made.key.id, actor=visit.user)
-            secret = (await self._client.call(self._client.accounts.RotateApiKey, rotate)).token
-        if not secret:
-            notice = "That key was made already, and its secret cannot be shown again."
-            return visit.redirect_with_notice(self._url, notice=notice)
-        labels = await permission_labels(self._client)
-        response = render(visit, "secret.html", key=made.key, secret=secret, labels=labels)
-        _shown_secrets.remember(visit, response, made.key)
-        return response
-
-    async def _new_key_form(self, visit: Visit, typed: Form | None, error: str = "") -> Response:
-        workspace = visit.request.query_params.get("workspace", "")
-        me = (await roles_in(self._client, visit.user, [workspace]))[workspace]
-        if not me.roles:
-            why = f"You have no role of your own in that {me.workspace_noun}, as a key needs."
-            return render(visit, "refused.html", 403, why=why)
-        if (listed := await self._list(visit, 1)) is None:
-            return render(visit, "refused.html", 404, why=_NO_KEYS)
-        limit = listed.max_age.ToTimedelta()
-        if typed is None:
-            end = "" if limit else (datetime.now(UTC) + _USUAL_LIFE).date().isoformat()
-            typed = Form({"access": "read", "end_date.": end})
-        offer, request_id = Offer({workspace: me}, None), secrets.token_urlsafe(16)
-        values = {"me": me, "offer": offer, "typed": typed, "request_id": request_id}
-        values["max_age"] = durations.in_words(limit) if limit else ""
-        return render(visit, "new_key.html", 400 if error else 200, error=error, **values)

@@ -1,6 +1,6 @@
 """Works out what a caller is told: WhoAmI, and their list of tools, prompts and resources."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -10,7 +10,7 @@ from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.decision.roles import RoleSet
-from rolegate.model.addresses import READ, WRITE, Access
+from rolegate.model.addresses import READ, WRITE, Access, overlap, patterns_over
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import KINDS, Catalog, Entry, Kind
 from rolegate.model.decision import Refusal
@@ -88,6 +88,17 @@ def identify(
         me.objects = _objects(policy.catalog, caller.user, kinds)
         me.protected = _left_out(policy.catalog, member, me.objects)
     return me
+
+
+def try_allowlist(
+    granted: Mapping[str, Access], allowlist: set[str]
+) -> tuple[dict[str, Access], set[str]]:
+    """Returns what an allowlist leaves of granted addresses, and its patterns that leave none."""
+    left = {
+        pattern: WRITE if WRITE in map(granted.get, patterns_over(pattern)) else READ
+        for pattern in sorted(overlap(granted, allowlist))
+    }
+    return left, allowlist.difference(*map(patterns_over, left))
 
 
 def _objects(

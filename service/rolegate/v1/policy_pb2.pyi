@@ -1050,6 +1050,7 @@ class WhoAmIRequest(_message.Message):
     OMIT_MEMBERSHIPS_FIELD_NUMBER: _builtins.int
     OMIT_ACCESS_FIELD_NUMBER: _builtins.int
     OMIT_GRANTS_FIELD_NUMBER: _builtins.int
+    ADDRESS_ALLOWLIST_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """If empty, the key's or app's default workspace is used. If there is none, the
     caller is described as someone who has no role.
@@ -1066,6 +1067,12 @@ class WhoAmIRequest(_message.Message):
     def caller(self) -> Global___Caller:
         """Required."""
 
+    @_builtins.property
+    def address_allowlist(self) -> _common_pb2.AddressAllowlist:
+        """Tries out the allowlist of a key or an app that is yet to be made. `addresses` then
+        holds only what the list would leave. Do not set `omit_access` or `omit_grants`.
+        """
+
     def __init__(
         self,
         *,
@@ -1074,10 +1081,11 @@ class WhoAmIRequest(_message.Message):
         omit_memberships: _builtins.bool = ...,
         omit_access: _builtins.bool = ...,
         omit_grants: _builtins.bool = ...,
+        address_allowlist: _common_pb2.AddressAllowlist | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "omit_access", b"omit_access", "omit_grants", b"omit_grants", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address_allowlist", b"address_allowlist", "caller", b"caller", "omit_access", b"omit_access", "omit_grants", b"omit_grants", "omit_memberships", b"omit_memberships", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1247,6 +1255,7 @@ class WhoAmIResponse(_message.Message):
     OBJECTS_FIELD_NUMBER: _builtins.int
     EXPIRIES_FIELD_NUMBER: _builtins.int
     PROTECTED_OBJECTS_FIELD_NUMBER: _builtins.int
+    UNGRANTED_ADDRESSES_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """The user: for a token, its owner. Empty for an invalid token."""
     workspace: _builtins.str
@@ -1316,6 +1325,12 @@ class WhoAmIResponse(_message.Message):
         the least that is lacking. It is empty if `objects` is left out.
         """
 
+    @_builtins.property
+    def ungranted_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The items of the request's `address_allowlist` that cover none of the caller's
+        addresses, as they were sent.
+        """
+
     def __init__(
         self,
         *,
@@ -1337,10 +1352,11 @@ class WhoAmIResponse(_message.Message):
         objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
         expiries: _abc.Iterable[Global___Expiry] | None = ...,
         protected_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
+        ungranted_addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "expiries", b"expiries", "groups", b"groups", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "objects", b"objects", "permissions", b"permissions", "protected_objects", b"protected_objects", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "app", b"app", "default_workspace", b"default_workspace", "expiries", b"expiries", "groups", b"groups", "hidden_tools", b"hidden_tools", "key_id", b"key_id", "memberships", b"memberships", "objects", b"objects", "permissions", b"permissions", "protected_objects", b"protected_objects", "refusal", b"refusal", "revision", b"revision", "roles", b"roles", "tools", b"tools", "ungranted_addresses", b"ungranted_addresses", "user", b"user", "workspace", b"workspace", "workspace_noun", b"workspace_noun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,8 +57,8 @@ class KeysPage:
         if (listed := await self._list(visit, 1)) is None:
             return render(visit, "refused.html", 404, why=_NO_KEYS)
         workspace = visit.request.query_params.get("workspace", "")
-        form = NewKeyForm(self._client, visit, workspace, listed.max_age.ToTimedelta())
-        return await (form.show() if sent is None else form.submit(sent, self._url))
+        form = NewKeyForm(self._client, self._url, visit, workspace, listed.max_age.ToTimedelta())
+        return await (form.show() if sent is None else form.submit(sent))
 
     async def _list(
         self, visit: Visit, most: int, unused: bool = False

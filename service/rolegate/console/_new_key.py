@@ -36,6 +36,7 @@ class NewKeyForm:
     """One request for the form. `max_age` is zero if a key may last for ever."""
 
     _client: AdminClient
+    _keys_url: str
     _visit: Visit
     _workspace: str
     _max_age: timedelta
@@ -66,10 +67,9 @@ class NewKeyForm:
             max_age=durations.in_words(limit) if limit else "",
         )
 
-    async def submit(self, form: Form, keys_url: str) -> Response:
+    async def submit(self, form: Form) -> Response:
         try:
-            request, owner = await self._read(form)
-            key, secret = await self._create(request)
+            return await self._create(*await self._read(form))
         except FormError as error:
             return await self.show(form, error)
         except RolegateError as error:
@@ -79,14 +79,6 @@ class NewKeyForm:
             if error.reason == "REQUEST_ID_REUSED" or error.code is StatusCode.NOT_FOUND:
                 why = "This form has made a key before. Send it again to make another."
             return await self.show(form, FormError(why))
-        if not secret:
-            notice = "That key was made already, and its secret cannot be shown again."
-            return self._visit.redirect_with_notice(keys_url, notice=notice)
-        values = {"key": key, "secret": secret, "addresses": owner.addresses}
-        labels = await permission_labels(self._client)
-        response = render(self._visit, "secret.html", labels=labels, **values)
-        _shown_secrets.remember(self._visit, response, key)
-        return response
 
     async def _read(self, form: Form) -> tuple[pb.CreateApiKeyRequest, WhoAmIResponse]:
         """Returns the request, and the owner with only the addresses that the key leaves them."""
@@ -119,13 +111,22 @@ class NewKeyForm:
             )
         return request, owner
 
-    async def _create(self, request: pb.CreateApiKeyRequest) -> tuple[pb.ApiKey, str]:
-        """Returns the key and its secret, which is empty if it has been shown before."""
-        made = await self._client.call(self._client.accounts.CreateApiKey, request)
-        if made.token or not _shown_secrets.was_lost(self._visit, made.key):
-            return made.key, made.token
-        rotate = pb.RotateApiKeyRequest(user=request.user, id=made.key.id, actor=request.user)
-        return made.key, (await self._client.call(self._client.accounts.RotateApiKey, rotate)).token
+    async def _create(self, request: pb.CreateApiKeyRequest, owner: WhoAmIResponse) -> Response:
+        client, visit = self._client, self._visit
+        made = await client.call(client.accounts.CreateApiKey, request)
+        key, secret = made.key, made.token
+        if not secret:  # the form has been sent before
+            if not _shown_secrets.was_lost(visit, key):
+                notice = "That key was made already, and its secret cannot be shown again."
+                return visit.redirect_with_notice(self._keys_url, notice=notice)
+            if resend := _shown_secrets.ask_to_resend(visit, key):
+                return resend
+            rotate = pb.RotateApiKeyRequest(user=visit.user, id=key.id, actor=visit.user)
+            secret = (await client.call(client.accounts.RotateApiKey, rotate)).token
+        values = {"key": key, "secret": secret, "addresses": owner.addresses}
+        response = render(visit, "secret.html", labels=await permission_labels(client), **values)
+        _shown_secrets.remember(visit, response, key)
+        return response
 
     async def _owner(self, allowlist: AddressAllowlist | None = None) -> WhoAmIResponse:
         # Ask without their sign-in groups, since keys do not get those.

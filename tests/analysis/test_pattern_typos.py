@@ -72,7 +72,7 @@ def test_a_real_name_gets_none(folder):
 @pytest.mark.parametrize(
     ("name", "old", "new", "words"),
     [
-        ("addresses.csv", "", "p, kim, acme, {user}@acme.example, read", "a line for each user"),
+        ("addresses.csv", "", "p, kim, acme, {user}@acme.example, read", "grant each user"),
         ("catalog.toml", "/srv/payroll/**", "/srv/{pay,hr}/**", "looks like a list"),
         ("objects.csv", "Manager, acme", "Manager, acne", 'did you mean "acme"?'),
         ("roles.csv", "olga, role:Manager", "olga, role:Clerk", "no second person can approve"),

@@ -286,7 +286,7 @@ def test_what_is_held_for_a_time_is_given_for_no_longer(by):
         lambda: tia.add_to_group("tia", "admins"),
         lambda: tia.update_role("Viewer", ["send"], in_addition=True),
     ):
-        with refused(BEYOND, "only until 2900-01-01T00:00:00Z, so you cannot "):
+        with refused(BEYOND, "only until 1 Jan 2900, 00:00 UTC, so you cannot "):
             attempt()
 
 

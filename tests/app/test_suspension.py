@@ -131,7 +131,7 @@ def test_a_stranger_may_be_in_any_group_that_can_be_asserted(on_sql):
     client = on_sql.client()
     assert by(client, "adam", "SuspendPerson", "zoe").changed
     call(client, "SetMember", workspace="acme", user="group:board", roles=["Owner"])
-    with refused("beyond_own_access", "change yan, who may be in group:board"):
+    with refused("beyond_own_access", "change yan, who may be in the group board"):
         by(client, "adam", "SuspendPerson", "yan")
     write_facts(on_sql.database, [ManagedGroup("acme", "board")])
     assert by(client, "adam", "SuspendPerson", "yan").changed
@@ -142,13 +142,13 @@ def test_an_owner_by_an_asserted_group_cannot_be_locked_out(on_sql):
     call(client, "SetMember", workspace="acme", user="group:board", roles=["Owner"])
     assert by(client, "adam", "SuspendPerson", "vera").changed  # olga could undo that
     assert by(client, "olga", "SuspendPerson", "otto").changed
-    with refused("beyond_own_access", "change otto, who may be in group:board"):
+    with refused("beyond_own_access", "change otto, who may be in the group board"):
         by(client, "adam", "ResumePerson", "otto")
     assert by(client, "olga", "ResumePerson", "otto").changed
 
     call(client, "RemoveMember", workspace="acme", user="olga")
     by(client, "adam", "SetMember", "otto", roles=["Viewer"])
-    with refused("beyond_own_access", "change otto, who may be in group:board"):
+    with refused("beyond_own_access", "change otto, who may be in the group board"):
         by(client, "adam", "SuspendPerson", "otto")
     with refused("last_owner"):
         call(client, "SuspendPerson", workspace="acme", user="otto", on_behalf_of=board)

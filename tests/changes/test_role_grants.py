@@ -323,7 +323,7 @@ def test_a_role_is_given_only_with_its_objects_and_for_as_long(engine, by):
             attempt()
     assert adam.set_member("carl", {"Clerk": END})  # which only shortens it
 
-    with refused(BEYOND, "only until 2900"):
+    with refused(BEYOND, "only until 1 Jan 2900"):
         by("tia").grant("vera", "5", "write", kind="amount")
     with refused(BEYOND, "your sign-in's groups"):
         by("sam", groups=["admins"]).grant("role:Spare", "5", "write", kind="amount")

@@ -1,16 +1,18 @@
 """Puts the trace of a decision into words."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from rolegate.analysis.conditions import approval_words, limit_words
 from rolegate.analysis.subjects import SOURCE_NAMES
 from rolegate.analysis.who_can import approvers
+from rolegate.common import plain_words
 from rolegate.decision.policy import Policy
-from rolegate.decision.refusals import MOST_NAMED, flaw_in
+from rolegate.decision.refusals import APP_NOT_APPROVED, MOST_NAMED, flaw_in
 from rolegate.decision.workspace import Workspace
 from rolegate.model import expiry, limits
 from rolegate.model.addresses import READ
@@ -21,6 +23,7 @@ from rolegate.model.decision import About, Decision, Step, UseStep
 from rolegate.model.names import GROUP_PREFIX, quoted
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import EVERYONE, EVERYWHERE, SUSPENDER_NAMES, DirectoryLink, Suspender
+from rolegate.model.plain_events import PLAIN_SOURCES
 from rolegate.model.request import Request
 from rolegate.model.rules import GroupMembership, Holding, Membership, Rule
 from rolegate.model.spelling import Speller, with_hint
@@ -43,8 +46,32 @@ class Finding(NamedTuple):
     absent: bool = False  # it failed because the call lacks the argument
 
 
-def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
+@dataclass(frozen=True, slots=True)
+class _Terms:
+    """Names things as the policy's files do or, if `plain`, as a workspace's admins know them."""
+
+    plain: bool
+    labels: Mapping[str, str]
+
+    def either(self, for_files: str, for_admins: str) -> str:
+        return for_admins if self.plain else for_files
+
+    def subject(self, name: str) -> str:
+        return self.either(name, plain_words.subject(name))
+
+    def permissions(self, names: Iterable[str]) -> str:
+        return plain_words.permissions(names, self.labels) if self.plain else " and ".join(names)
+
+    def argument(self, selector: str) -> str:
+        return self.either(selector, plain_words.argument(selector))
+
+    def until(self, end: datetime | None) -> str:
+        return f" until {self.either(expiry.written(end), plain_words.moment(end))}" if end else ""
+
+
+def explain(policy: Policy, decision: Decision, plain: bool = False) -> Iterator[Finding]:
     """Yields a finding for each step of a traced decision. `policy` gives labels and hints."""
+    say = _Terms(plain, policy.catalog.permissions)
     request, entry, trace = decision.request, decision.entry, decision.trace
     is_member = all(step.passed for step in trace if step.about == "membership")
     # A public tool whose optional arguments are all absent needs no member.
@@ -56,58 +83,64 @@ def explain(policy: Policy, decision: Decision) -> Iterator[Finding]:
             case "credential":
                 refusal = None if step.passed else decision.refusal
                 words = refusal.sentence if refusal else "the key or app may be used here"
+                if plain and refusal is APP_NOT_APPROVED:  # its "you" is not the reader
+                    words = f"{request.caller.user} has not approved this app, or no longer does"
             case "suspension":
                 words = "; ".join(_suspensions(policy, request))
             case "catalog":
-                words = _catalog(policy, request, entry)
+                words = _catalog(say, policy, request, entry)
             case "membership":
                 if not needs_member:
                     continue
-                words = "; ".join(_membership(policy, request, step))
+                words = "; ".join(_membership(say, policy, request, step))
             case "permission":
-                words = _permission(policy, step)
+                words = _permission(say, step)
             case "scope":
-                words = f"{step.permission} is {negation}in the scopes"
+                among = say.either("in the scopes", "among what the key or app may do")
+                words = f"{say.permissions([step.permission])} is {negation}{among}"
             case "address" | "object":
                 assert isinstance(step, UseStep)
                 step = _with_near_grants(policy, request, step)
-                words = _use(request.caller.user, step, is_member)
+                words = _use(say, request.caller.user, step, is_member)
             case "confirmation":
                 words = f"the person has {negation}confirmed this call"
             case "approval":
                 assert entry and entry.approval
-                words = _approval(policy, request, entry.approval)
+                words = _approval(say, policy, request, entry.approval)
         absent = isinstance(step, UseStep) and step.obstacle == "absent"
         stored = tuple(r for r in step.rules + step.expired if not isinstance(r, DirectoryLink))
         yield Finding(step.about, step.passed, words, stored, absent)
     if entry and any(step.about == "catalog" for step in trace):
-        yield from _conditions(request, entry, any(step.about == "approval" for step in trace))
+        needs_approval = any(step.about == "approval" for step in trace)
+        yield from _conditions(say, request, entry, needs_approval)
 
 
-def _conditions(request: Request, entry: Entry, needs_approval: bool) -> Iterator[Finding]:
+def _conditions(
+    say: _Terms, request: Request, entry: Entry, needs_approval: bool
+) -> Iterator[Finding]:
     """Yields what bears on the call, though `decide` made no test of it."""
     for selector in request.empty:
-        words = f"the argument {quoted(selector)} is empty, and so counts as absent"
+        words = f"the argument {quoted(say.argument(selector))} is empty, and so counts as absent"
         yield Finding("object", True, words, ())
     if entry.approval and not needs_approval:
-        within = (f"{quoted(one.selector)} is at most {one.most}" for one in entry.approval.over)
+        over = entry.approval.over
+        within = (f"{quoted(say.argument(one.selector))} is at most {one.most}" for one in over)
         yield Finding("approval", True, f"it needs no approval, since {' and '.join(within)}", ())
     if entry.rates:
-        words = (
-            f"the limit is {limit_words(entry.rates)} for each person; no calls are counted here"
-        )
+        rates = say.either(limit_words(entry.rates), plain_words.rates(entry.rates))
+        words = f"the limit is {rates} for each person; no calls are counted here"
         yield Finding("limit", True, words, ())
 
 
-def _approval(policy: Policy, request: Request, rule: ApprovalRule) -> str:
+def _approval(say: _Terms, policy: Policy, request: Request, rule: ApprovalRule) -> str:
     if request.approved:
         return "a second person has approved this call"
     user, workspace = request.caller.user, request.workspace
     first = islice(approvers(policy, workspace, rule, user), _MOST_APPROVERS + 1)
-    found = [in_a_list(str(subject)) for subject in first]
+    found = [in_a_list(say.subject(str(subject))) for subject in first]
     names = ", ".join(found[:_MOST_APPROVERS]) + " or others" * (len(found) > _MOST_APPROVERS)
     who = f"{names} could give it" if found else f"nobody else in {workspace} could give it"
-    return f"it needs {approval_words(rule)}; {who}"
+    return f"it needs {say.either(approval_words(rule), 'approval')}; {who}"
 
 
 def _with_near_grants(policy: Policy, request: Request, step: UseStep) -> UseStep:
@@ -135,24 +168,28 @@ def _suspensions(policy: Policy, request: Request) -> Iterator[str]:
             yield f"{words} by {SUSPENDER_NAMES[source]}, which {_LIFTERS[source]} can lift"
 
 
-def _catalog(policy: Policy, request: Request, entry: Entry | None) -> str:
+def _catalog(say: _Terms, policy: Policy, request: Request, entry: Entry | None) -> str:
     if entry is None:
         hint = Speller().did_you_mean(request.name, policy.catalog.section(request.kind))
-        return with_hint(f"the catalog has no {request.kind} {quoted(request.name)}", hint)
+        none = say.either("the catalog has no", "there is no")
+        return with_hint(f"{none} {request.kind} {quoted(request.name)}", hint)
     if request.kind == "permission":
-        return f"the catalog has the permission {entry.name}"
+        has = say.either("the catalog has", "the check asks for")
+        return f"{has} the permission {say.permissions([entry.name])}"
     if entry.disabled:
-        return f"{entry.name} is disabled for everyone: {entry.disabled}"
-    needs = f"requires {' and '.join(entry.requires)}" if entry.requires else "is public"
-    return f"{entry.name} {needs}"
+        off = say.either("disabled", "switched off")
+        return f"{entry.name} is {off} for everyone: {entry.disabled}"
+    if entry.requires:
+        return f"{entry.name} requires {say.permissions(entry.requires)}"
+    return f"{entry.name} {say.either('is public', 'requires no permission')}"
 
 
-def _membership(policy: Policy, request: Request, step: Step) -> Iterator[str]:
+def _membership(say: _Terms, policy: Policy, request: Request, step: Step) -> Iterator[str]:
     """Yields the clauses of one sentence: the user's roles, then expiries and unknown groups."""
     caller, workspace = request.caller, request.workspace
     user, compiled = caller.user, policy.workspace(workspace)
     if step.passed:
-        yield f"{user} is {' and '.join(_roles(user, step))} in {workspace}"
+        yield f"{user} is {' and '.join(_roles(say, user, step))} in {workspace}"
     elif workspace not in policy.workspaces:
         hint = Speller().did_you_mean(workspace, policy.workspaces)
         yield with_hint(f"{user} has no role in {workspace}, which no rule names", hint)
@@ -166,42 +203,51 @@ def _membership(policy: Policy, request: Request, step: Step) -> Iterator[str]:
         for line in lines:
             if isinstance(line, DirectoryLink):
                 if line.group in compiled.groups.by_name:  # a person may be in hundreds of others
-                    yield _place(line, "is" if verb == "holds" else "was")
+                    yield _place(say, line, "is" if verb == "holds" else "was")
             elif isinstance(line, Holding) and line.until:
-                yield f"{line.user} {verb} {line.cells()[2]} until {expiry.written(line.until)}"
-    yield from _idle_groups(policy, request, step)
+                holder, held = map(say.subject, line.cells()[1:3])
+                if say.plain and isinstance(line, GroupMembership):
+                    held = f"a place in {held}"
+                yield f"{holder} {verb} {held}{say.until(line.until)}"
+    yield from _idle_groups(say, policy, request, step)
 
 
-def _place(link: DirectoryLink, verb: str) -> str:
-    until = f" until {expiry.written(link.until)}" if link.until else ""
-    return f"{link.user} {verb} in {GROUP_PREFIX}{link.group} by {SOURCE_NAMES[link.source]}{until}"
+def _place(say: _Terms, link: DirectoryLink, verb: str) -> str:
+    source = say.either(SOURCE_NAMES[link.source], PLAIN_SOURCES[link.source])
+    group = say.subject(GROUP_PREFIX + link.group)
+    return f"{link.user} {verb} in {group} by {source}{say.until(link.until)}"
 
 
-def _idle_groups(policy: Policy, request: Request, step: Step) -> Iterator[str]:
+def _idle_groups(say: _Terms, policy: Policy, request: Request, step: Step) -> Iterator[str]:
     """Yields why some of the caller's groups give them nothing."""
     caller, workspace, directory = request.caller, request.workspace, policy.directory
     if not policy.catalog.groups:
+        if_on = say.either("the catalog has groups = true", "the operator switches groups on")
         if caller.groups:
-            yield "asserted groups count only if the catalog has groups = true"
+            yield f"{say.either('asserted', 'sign-in')} groups count only if {if_on}"
         if caller.user in directory.links.get(workspace, ()):
-            yield "the directory's groups count only if the catalog has groups = true"
+            yield f"the directory's groups count only if {if_on}"
         return
 
     def named(groups: list[str]) -> str:
-        return some_of([GROUP_PREFIX + group for group in groups], 3)
+        return some_of([say.subject(GROUP_PREFIX + group) for group in groups], 3)
 
     known = policy.workspace(workspace).groups.by_name
     counted = set(step.groups)
     idle = [group for group in caller.groups if group not in counted]
     unknown = list(directory.assertable(workspace, idle))
     if ignored := sorted(set(idle).difference(unknown)):
-        yield f"SCIM manages {named(ignored)}, so the front end's assertion is ignored"
+        yield say.either(
+            f"SCIM manages {named(ignored)}, so the front end's assertion is ignored",
+            f"the identity provider says who is in {named(ignored)}, and their sign-in does not",
+        )
     if not step.passed:
         linked = (line.group for line in step.rules if isinstance(line, DirectoryLink))
         unknown += (group for group in dict.fromkeys(linked) if group not in known)
     if unknown:
         hint = Speller().did_you_mean(unknown[0], known)
-        yield with_hint(f"no line gives anything to {named(unknown)}", hint)
+        nothing = say.either("no line gives anything", "nothing is given")
+        yield with_hint(f"{nothing} to {named(unknown)}", hint)
 
 
 def _users_like(user: str, compiled: Workspace) -> Collection[str]:
@@ -211,31 +257,42 @@ def _users_like(user: str, compiled: Workspace) -> Collection[str]:
     return list(islice(compiled.roster.users(user[:3].casefold()), _MOST_COMPARED))
 
 
-def _roles(user: str, step: Step) -> Iterator[str]:
+def _roles(say: _Terms, user: str, step: Step) -> Iterator[str]:
     """Yields each role with the groups that give it, unless it is the user's own."""
     holders = defaultdict[str, set[str]](set)
     for line in step.rules:
         if isinstance(line, Membership):
             holders[line.role].add(line.user)
     stored = {GROUP_PREFIX + line.group for line in step.rules if isinstance(line, GroupMembership)}
+
+    def named(group: str) -> str:
+        if group in stored:
+            return say.subject(group)
+        return say.either(f"the asserted {group}", f"{say.subject(group)} in their sign-in")
+
     for role in step.roles:
-        groups = (one if one in stored else f"the asserted {one}" for one in sorted(holders[role]))
+        groups = map(named, sorted(holders[role]))
         yield role if user in holders[role] else f"{role} (through {' and '.join(groups)})"
 
 
-def _permission(policy: Policy, step: Step) -> str:
-    what = f"{step.permission} ({quoted(policy.catalog.permissions[step.permission])})"
+def _permission(say: _Terms, step: Step) -> str:
+    name = step.permission
+    what = say.either(f"{name} ({quoted(say.labels[name])})", say.permissions([name]))
     if step.passed:
         return f"{step.roles[0]} has {what}"
-    return f"no line grants {what} to {' or '.join(step.roles)}"
+    roles = " or ".join(step.roles)
+    return say.either(f"no line grants {what} to {roles}", f"{what} is not part of {roles}")
 
 
-def _use(user: str, step: UseStep, is_member: bool) -> str:
-    use, argument = step.use, quoted(str(step.use.argument))
+def _use(say: _Terms, user: str, step: UseStep, is_member: bool) -> str:
+    use = step.use
+    if use.selected and use.argument:
+        use = replace(use, argument=say.argument(use.argument))
+    argument, line = quoted(str(use.argument)), say.either("line", "grant")
     is_address = use.kind == ADDRESS
     what = use.value if is_address else f"the {use.kind} {use.value}"
     holders = [line.cells()[1] for line in step.rules]
-    through = f" (through {holders[0]})" if holders and user not in holders else ""
+    through = f" (through {say.subject(holders[0])})" if holders and user not in holders else ""
     match step.obstacle:
         case None:
             below = " and all below it" if use.depth == "deep" else ""
@@ -248,7 +305,8 @@ def _use(user: str, step: UseStep, is_member: bool) -> str:
         case "too many" if not use.selected:
             return f"the argument {argument} has over {limits.ADDRESSES} addresses"
         case "not on the allowlist":
-            return f"{what} is not on the allowlist of the key or app"
+            among = say.either("on the allowlist", "among the addresses")
+            return f"{what} is not {among} of the key or app"
         case "read only":
             return f"{user} may only read {what}{through}"
         case "not granted below":
@@ -258,12 +316,15 @@ def _use(user: str, step: UseStep, is_member: bool) -> str:
             if pattern != use.value:
                 is_inside = protections and pattern in protections.over(str(use.value))
                 what = f"{what} {'is in' if is_inside else 'could reach'} {pattern}, which"
-            return f"{what} is protected, and no line inside that lets {user} {use.access} it"
+            return f"{what} is protected, and no {line} inside that lets {user} {use.access} it"
         case "own files":
-            return f"{what} could reach rolegate's own files, which no line can grant"
+            never = say.either("no line can grant", "no grant opens")
+            return f"{what} could reach rolegate's own files, which {never}"
         case "not granted":
             if is_member:
-                return f"no line grants {what} to {user}"
+                return say.either(
+                    f"no line grants {what} to {user}", f"{what} is not granted to {user}"
+                )
             one = "an address" if is_address else "an object"
             return f"{what} is not granted: {one} counts only for a member"
     return flaw_in(use)

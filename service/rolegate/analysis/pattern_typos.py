@@ -30,11 +30,18 @@ _PLACEHOLDER = re.compile(
 
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _WORD = r"[a-z][\w./-]*"
-_EACH = "write a line for each value"
+_EACH = "grant each value separately"
 _WILDCARDS = {"name": "PARENT/*", "path": "/FOLDER/**", "address": "*@DOMAIN"}
 _EACH_OR_ALL = f"{_EACH}, or {{wildcard}} for all below"
 _ALL_BUT = 'to leave a value out, list it under protected = […] for the kind, and grant "*"'
 _AS_NUMBER = 'give the kind the type "number", and write LOW..HIGH'
+_AS_TEXT = "write plain digits, one value a line, and format the column as text"
+# In place of the fixes that take an edit to a file.
+_FOR_ADMINS = {
+    _ALL_BUT: "grant only the values that they may use",
+    _AS_NUMBER: _EACH,
+    _AS_TEXT: "write plain digits",
+}
 
 # What a pattern looks like, the families in which to look, how to tell, and what to write instead.
 _LOOKS = [
@@ -69,7 +76,7 @@ _LOOKS = [
             "a number that a spreadsheet changed",
             "name",
             r"^(?:\d(?:[.,]\d+)?E\+\d+|\d+(?:,\d+)+)$",
-            "write plain digits, one value a line, and format the column as text",
+            _AS_TEXT,
         ),
         (
             "a regular expression",
@@ -111,9 +118,11 @@ def in_grants(rules: Iterable[Rule], catalog: Catalog) -> Iterator[RuleProblem]:
             yield RuleProblem(rule, *found, warning=True)
 
 
-def warning_for(rules: Iterable[Rule], catalog: Catalog) -> str:
-    """Returns the first warning about the grants of a change, or ""."""
-    return next((f"{one.message}; {one.fix}" for one in in_grants(rules, catalog)), "")
+def warning_for(rules: Iterable[Rule], catalog: Catalog, *, plain: bool = False) -> str:
+    """Returns the first warning about the grants of a change, or "". `plain` is for an admin."""
+    for one in in_grants(rules, catalog):
+        return f"{one.message}; {_FOR_ADMINS.get(one.fix, one.fix) if plain else one.fix}"
+    return ""
 
 
 def in_protections(catalog: Catalog, catalog_text: str) -> list[Problem]:
@@ -131,7 +140,7 @@ def _typo(type_: ObjectType, pattern: str) -> tuple[str, str] | None:
     name, meant = quoted(pattern), _PLACEHOLDER.sub(USER, pattern)
     if USER in meant and type_.family == "address" and not type_.personal:
         message = f"{name} is read as plain text, since an address never follows from a user's id"
-        return message, "write a line for each user, with their address"
+        return message, "grant each user their own address"
     if meant != pattern and type_.personal:
         return f"{name} is not how to write the caller's id", f"write {quoted(meant)}"
     if type_.family == "name" and pattern.lower() in ("true", "false") and not pattern.islower():

@@ -17,6 +17,11 @@ _FULL_BYTES = 1024 * 1024  # a gRPC client takes four times as much, unless it i
 BAD_TOKEN = "page_token is not one that this list gave out"  # noqa: S105
 
 
+class BadPageToken(Malformed):
+    def __init__(self) -> None:
+        super().__init__(BAD_TOKEN, plain="this list has no such page; go back to its first page")
+
+
 class _Paged(Protocol):
     page_size: int
     page_token: str
@@ -31,9 +36,9 @@ class Page:
         try:
             self.after = b64decode(request.page_token, b"-_", validate=True).decode()
         except ValueError:
-            raise Malformed(BAD_TOKEN) from None
+            raise BadPageToken from None
         if "\0" in self.after:
-            raise Malformed(BAD_TOKEN)
+            raise BadPageToken
 
     def cut(self, later: Iterable[_T], key: Callable[[_T], str]) -> tuple[list[_T], str]:
         """Returns a page and the next one's token, given the items past `after` in order."""

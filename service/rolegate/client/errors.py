@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import grpc
 from google.protobuf.message import DecodeError, Message
-from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.error_details_pb2 import ErrorInfo, LocalizedMessage
 from grpc_status import rpc_status
 
 from rolegate.common.api_version import API_VERSION
@@ -15,12 +15,14 @@ class RolegateError(Exception):
     """The service gave no answer, so nothing may run. `code` is the gRPC status.
 
     `reason` tells apart some errors that share a status, such as "TOO_MANY_APPS". It may be empty.
+    `plain_message` is the message for a workspace's admins, without flags, fields or file syntax.
     """
 
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNKNOWN) -> None:
         super().__init__(message)
         self.code = code
         self.reason = ""
+        self.plain_message = message
 
 
 class Unavailable(RolegateError):
@@ -51,6 +53,7 @@ class AdminRefused(RolegateError):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.message, grpc.StatusCode.PERMISSION_DENIED)
         self.refusal = refusal
+        self.plain_message = refusal.message.removeprefix(f"Refused ({refusal.code}): ")
 
     def __reduce__(self) -> tuple[type, tuple[Refusal]]:
         return type(self), (self.refusal,)
@@ -79,14 +82,15 @@ def translate(error: grpc.RpcError) -> RolegateError:
         # It counts as an outage, since the same call works once the service has been upgraded.
         return error_of(grpc.StatusCode.UNAVAILABLE, _TOO_OLD, "SERVICE_TOO_OLD")
     _unpack(error, info := ErrorInfo())
-    return error_of(code, message, info.reason)
+    _unpack(error, plain := LocalizedMessage())
+    return error_of(code, message, info.reason, plain.message)
 
 
-def error_of(code: grpc.StatusCode, message: str, reason: str) -> RolegateError:
+def error_of(code: grpc.StatusCode, message: str, reason: str, plain: str = "") -> RolegateError:
     """Returns an error of the class that goes with this status."""
     kind = Unavailable if code in _TRANSIENT else RolegateError
     error = (InvalidRequest if code is grpc.StatusCode.INVALID_ARGUMENT else kind)(message, code)
-    error.reason = reason
+    error.reason, error.plain_message = reason, plain or message
     return error
 
 

@@ -45,6 +45,7 @@ async def why_page(screen: Screen) -> Response:
     if user and name:
         call = _call(screen, entry, typed, via if may_see_keys else "")
         call |= {"user": user, "tool": uri or name, "kind": _words.KINDS[kind]}
+        call["plain_words"] = True
         if looked_up["object"]:
             call["resolved_objects"] = [looked_up | {"access": access_number(looked_up["access"])}]
         answer = await screen.search("Explain", **call)

@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from rolegate.common import plain_words
 from rolegate.common.arguments import visible
+from rolegate.common.plain_words import argument as argument
 from rolegate.common.rule_lines import split_line
+from rolegate.console._refusal_words import advice as advice
+from rolegate.console._refusal_words import has_steps as has_steps
+from rolegate.console._refusal_words import reason as reason
+from rolegate.console._refusal_words import sentence as sentence
 from rolegate.v1 import admin_pb2, common_pb2, policy_pb2, suspension_pb2, workspace_pb2
 
 _ObjectKinds = Iterable[workspace_pb2.ObjectKind]
@@ -50,6 +57,7 @@ KINDS = {
 _KIND_NAMES = {number: name for name, number in KINDS.items()}
 _USER = "{user}"
 _RANGE = re.compile(r"(-?[0-9]+(?:\.[0-9]+)?)\.\.(-?[0-9]+(?:\.[0-9]+)?)").fullmatch
+_END = re.compile(r"(?<=until )\d{4}-\d\d-\d\dT[\d:.]{8,15}(Z|\+00:00)")
 _AN_ADDRESS = "One address, or *@domain for a whole domain."
 _A_PATH = "One path, or {}/** for all below a folder. {{user}} stands for each person's own id."
 HOW_TO_WRITE = {  # a grant's pattern, for each type of object
@@ -70,51 +78,6 @@ GROUP_SOURCES = {
     common_pb2.GROUP_SOURCE_SIGN_IN: "their sign-in",
     common_pb2.GROUP_SOURCE_ASSERTED: "your present sign-in",
 }
-_CODES = {
-    "invalid_token": "The key or token is unknown, expired, revoked or on hold",
-    "app_not_approved": "The app is not approved",
-    "workspace_not_allowed": "The key or app does not reach here",
-    "suspended": "Access is suspended",
-    "unknown_tool": "There is no such tool",
-    "tool_disabled": "The tool is switched off",
-    "not_a_member": "Not a member",
-    "missing_permission": "The role lacks a permission",
-    "missing_scope": "The key or app lacks a permission",
-    "address_required": "An address is missing",
-    "invalid_address": "An address is not valid",
-    "address_not_granted": "The address is not granted",
-    "object_required": "An argument is missing",
-    "invalid_object": "An argument is not valid",
-    "object_not_granted": "The object is not granted",
-    "confirmation_required": "The person had to confirm",
-    "approval_required": "A second person had to approve",
-    "approval_denied": "The second person denied the call",
-    "rate_limited": "The person had used up the tool's limit",
-}
-# These codes are reported by a front end, and not by a check, so Why? cannot explain them.
-_REPORTED = {
-    "no_workspace": "The call did not say where it should run",
-    "tool_changed": "The tool has changed, so its arguments cannot be checked",
-    "upstream_unavailable": "The server could not be reached",
-    "invalid_request": "The request was not valid",
-    "task_closed": "Nobody may do this here",
-    "beyond_own_access": "The change goes beyond the person's own access",
-    "last_owner": "The change would leave no owner",
-}
-_ADVICE = {
-    "invalid_token": "They need a new key or, if this one is on hold, to have it restored.",
-    "app_not_approved": "They need to connect the app again.",
-    "workspace_not_allowed": "The app has to be restored if it is on hold, or else connected here.",
-    "suspended": "The suspension has to be lifted. The person's page says who can do that.",
-    "unknown_tool": "An operator has to add the tool to the catalog.",
-    "tool_disabled": "An operator has to switch the tool on again.",
-    "missing_scope": "They need a wider key, or to connect the app again and allow it more.",
-    "address_not_granted": "They need a key or an app that may use this address.",
-    "confirmation_required": "The person has to agree when the agent asks.",
-    "approval_required": "Another person has to approve the call, under Approvals.",
-    "approval_denied": "Activity's list of changes says who denied the call.",
-    "rate_limited": "They have to wait, or an operator has to raise the tool's limit.",
-}
 _SENDERS = {
     "admin": "with the admin token",
     "account": "through the application",
@@ -123,41 +86,13 @@ _SENDERS = {
     "scim": "by the identity provider",
     "rolegate": "by rolegate, since the owner had stopped being a member",
 }
-_PLAIN_WORD = re.compile(
-    r"(a|an|the|roles|this|these|that|you|your|no|role|user|group|name|unknown) "
-)
-
-
-def sentence(message: str) -> str:
-    """Turns a service's message into a sentence. A name at its start keeps its letter case."""
-    text = plain(re.sub(r"^(Refused \(\w+\)|(p|g2?), .*?): ", "", message))
-    text = text[0].upper() + text[1:] if _PLAIN_WORD.match(text) else text
-    return text if text.endswith((".", "?")) else f"{text}."
 
 
 def plain(text: str) -> str:
-    """Replaces policy file syntax, such as "role:" and ISO timestamps, with plain words."""
-    text = re.sub(r"^no line ", "no rule ", text).replace('defined for "*"', "built in")
-    text = text.replace(" is protected, and no line ", " is protected, and no grant ")
-    text = re.sub(
-        r"(?<=\bh[eo]ld )role:|(?<=\bholds )role:|(?<=\(through )role:", "the role ", text
-    )
-    text = re.sub(r'(?<=role ")role:|(?<=mean ")role:', "", text)
-    moment = r"(?<=until )(\d{4}-\d\d-\d\d)T([\d:]{8})(\.\d+)?(Z|\+00:00)"
-    return re.sub(moment, r"\1 \2 UTC", text)
-
-
-def reason(code: str) -> str:
-    return _CODES.get(code) or _REPORTED.get(code, "Refused")
-
-
-def has_steps(code: str) -> bool:
-    return code in _CODES
-
-
-def advice(code: str) -> str:
-    """Returns what to do about a refusal that no new rule can lift."""
-    return _ADVICE.get(code, "The call itself has to be different.")
+    """Writes the ends in a text of the history as the pages do, and not as a policy file does."""
+    with suppress(ValueError):  # a key's name may only look like one
+        text = _END.sub(lambda end: plain_words.moment(datetime.fromisoformat(end[0])), text)
+    return text
 
 
 def access(number: common_pb2.Access.ValueType) -> str:
@@ -204,16 +139,17 @@ def rule(line: str, labels: Mapping[str, str], kinds: _ObjectKinds = ()) -> str:
         case ["p", role, _, permission] if role.startswith(ROLE):
             label = labels.get(permission, permission)
             held = "every permission" if permission == "*" else f"the permission “{label}”"
-            return f"{_named(role)} has {held}"
+            return f"{plain_words.subject(role)} has {held}"
         case ["p", holder, _, pattern, "read" | "write" as how]:
-            return f"{_named(holder)} may {_ACCESS[how]} {target('address', pattern)}"
+            return f"{plain_words.subject(holder)} may {_ACCESS[how]} {target('address', pattern)}"
         case ["p", holder, _, of_kind, pattern, "read" | "write" as how]:
-            return f"{_named(holder)} may {_ACCESS[how]} {target(of_kind, pattern, kinds)}"
+            what = target(of_kind, pattern, kinds)
+            return f"{plain_words.subject(holder)} may {_ACCESS[how]} {what}"
         case ["g" | "g2", holder, held, _, *end]:
             verb = "is in" if held.startswith(GROUP) else "has"
             verb = "includes" if holder.startswith(ROLE) else verb
             until = "".join(plain(f" until {time}") for time in end)
-            return f"{_named(holder)} {verb} {_named(held)}{until}"
+            return f"{plain_words.subject(holder)} {verb} {plain_words.subject(held)}{until}"
     return plain(line)
 
 
@@ -260,14 +196,12 @@ def badge(type_name: str, added: bool) -> tuple[str, str]:
 def event(
     line: str, type_name: str, added: bool, labels: Mapping[str, str], kinds: _ObjectKinds = ()
 ) -> str:
-    """Returns an item of the history in the words that the other pages use."""
+    """Returns an item of a history that was listed with `plain_words`, as the pages show it."""
     if type_name == "suspension":  # its reason is someone's own text
         return line if added else line.replace(" is suspended", " was suspended", 1)
     if type_name in _VERDICTS:  # the rest is a model's text, and the badge says the verdict
         return visible(line.removeprefix(_VERDICTS[type_name]))
-    if type_name in ("in_group", "managed_group"):
-        line = re.sub(r"(?<= is in )group:|(?<=^SCIM manages )group:", "the group ", line, count=1)
-    return rule(line, labels, kinds)
+    return rule(line, labels, kinds) if type_name in ("rule", "text") else line
 
 
 def who_lifts(source: suspension_pb2.SuspensionSource.ValueType) -> str:
@@ -313,19 +247,12 @@ def conditions(entry: Any, labels: Mapping[str, str]) -> list[str]:
     """Returns a sentence for the limits of a tool, and one for its approval, if it has them."""
     sentences = []
     if entry.limits:
-        rates = (limit.partition("/") for limit in entry.limits)
-        spelled = (f"{int(calls):,} per {period}" for calls, _, period in rates)
-        sentences.append(f"Each person's calls are limited to {' and '.join(spelled)}.")
+        sentences.append(f"Each person's calls are limited to {plain_words.rates(entry.limits)}.")
     if entry.HasField("approval"):
-        by = " and ".join(f"“{labels.get(name, name)}”" for name in entry.approval.by)
-        over = " or ".join(f"{one.selector} over {one.most}" for one in entry.approval.over)
+        by = plain_words.permissions(entry.approval.by, labels)
+        over = " or ".join(
+            f"{argument(one.selector)} over {one.most}" for one in entry.approval.over
+        )
         calls = f"A call with {over}" if over else "Every call"
         sentences.append(f"{calls} needs approval from another person who has {by}.")
     return sentences
-
-
-def _named(cell: str) -> str:
-    for prefix in (ROLE, GROUP):
-        if cell.startswith(prefix):
-            return f"the {prefix[:-1]} {cell.removeprefix(prefix)}"
-    return cell

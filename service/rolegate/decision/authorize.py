@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Set
 from datetime import UTC, datetime
 from functools import cache, cached_property
 
+from rolegate.common import plain_words
 from rolegate.decision import refusals
 from rolegate.decision.decide import caller_refusal, entry_refusal
 from rolegate.decision.member import Member
@@ -97,7 +98,10 @@ def require_owner(admin: "AdminRights", edited: Workspace) -> None:
     """
     catalog, workspace = admin.current.catalog, admin.current.workspace
     if (role := catalog.admin.owner_role) not in workspace.roles():
-        raise FailedPrecondition(f"the catalog's owner_role {quoted(role)} is not a role")
+        raise FailedPrecondition(
+            f"the catalog's owner_role {quoted(role)} is not a role",
+            plain=f"the owners' role {role} does not exist, which only the operator can put right",
+        )
     people, groups = workspace.permanent_holders(role)
     people_left, groups_left = edited.permanent_holders(role)
     none_left = not people_left and (people or (groups and not groups_left))
@@ -140,7 +144,8 @@ def authorize_suspension(
     # member is judged by their known roles, but only while there is an owner who could undo it.
     if not (owners and admin.current.roles(user)):
         for group in filter(is_group, others):
-            admin.require_roles(admin.current.roles(group), f"{user}, who may be in {group}")
+            whom = f"{user}, who may be in {plain_words.subject(group)}"
+            admin.require_roles(admin.current.roles(group), whom)
     if not (resuming or owners - {user}) and (owners or user == caller.user):
         raise Refused(refusals.last_owner(policy.catalog, admin.roles))
 
@@ -211,7 +216,7 @@ class AdminRights:
         """Raises Refused unless they have every permission of these roles at present."""
         if lack := self._first_lack(roles):
             which = "who" if holder in self.current.workspace.people else "which"
-            action = f"change {holder}, {which} has it"
+            action = f"change {plain_words.subject(holder)}, {which} has it"
             raise Refused(refusals.beyond_own_access(lack, action))
 
     def require_rights(
@@ -273,7 +278,7 @@ def _require_few_roles(before: Workspace, after: Workspace) -> None:
     old, new = (workspace.definitions.rules(workspace.name) for workspace in (before, after))
     for most, what, was, count in (
         (limits.CUSTOM_ROLES, "roles", len({r.role for r in old}), len({r.role for r in new})),
-        (limits.CUSTOM_ROLE_LINES, "lines that define roles", len(old), len(new)),
+        (limits.CUSTOM_ROLE_LINES, "rules that define roles", len(old), len(new)),
     ):
         if count > max(most, was):
             raise FailedPrecondition(f"a workspace's admins can make at most {most:,} {what}")
@@ -346,7 +351,7 @@ class _GivenLines:
                     continue
                 action = f"give the role {line.role}"
             elif isinstance(line, GroupMembership):
-                action = f"put anyone in {GROUP_PREFIX}{line.group}"
+                action = f"put anyone in the group {line.group}"
             self._admin.require_rights(self._after.rights([line]).beyond(had()), action)
 
     def _is_allowed(self, line: Membership, replaced: Iterable[Rule]) -> bool:
@@ -401,7 +406,7 @@ def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:
                 continue
             if isinstance(line, Grant) or held_until(line.group) < end:
                 given = ((grant, end) for grant in grants_in(line))
-                action = f"make {subject} a member"
+                action = f"make {plain_words.subject(subject)} a member"
                 admin.require_rights(given, action, " while it is granted to them")
 
 

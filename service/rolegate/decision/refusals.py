@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 
+from rolegate.common import plain_words
 from rolegate.common.text import printable
 from rolegate.decision.directory import Scope
 from rolegate.decision.rights import Right
-from rolegate.model import expiry, limits
+from rolegate.model import limits
 from rolegate.model.addresses import READ, WRITE
 from rolegate.model.approval_rule import ApprovalRule
 from rolegate.model.callers import Caller
-from rolegate.model.catalog import Catalog, Entry, Kind, Task
+from rolegate.model.catalog import TASK_WORDS, Catalog, Entry, Kind, Task
 from rolegate.model.decision import Obstacle, Refusal, RefusalCode
 from rolegate.model.names import ANY, quoted
 from rolegate.model.objects import ADDRESS
@@ -250,19 +251,11 @@ def _listed(words: Sequence[str], last: str = "and") -> str:
 
 # For a workspace's admin. Each sentence says what they lack, and so cannot do.
 
-_EVERYTHING = 'every permission to come ("*")'
-_TASKS: dict[Task, str] = {
-    "view": "see its members and roles",
-    "members": "change its members",
-    "roles": "change its roles",
-    "credentials": "manage its keys and apps",
-    "audit": "see its history and decisions",
-    "delete": "delete it",
-}
+_EVERYTHING = "every permission to come"
 
 
 def task_closed(catalog: Catalog, task: Task) -> Refusal:
-    sentence = f"no role in a {catalog.workspace_noun} can {_TASKS[task]}"
+    sentence = f"no role in a {catalog.workspace_noun} can {TASK_WORDS[task]}"
     return Refusal("task_closed", f'{sentence}, since the catalog\'s [admin] has no "{task}"')
 
 
@@ -322,7 +315,7 @@ def held_for_a_time(
         what = _object(right)
     else:
         what = _EVERYTHING if right.name == ANY else f'"{catalog.permissions[right.name]}"'
-    return _about(right, f"you have {what} only until {expiry.written(until)}", roles)
+    return _about(right, f"you have {what} only until {plain_words.moment(until)}", roles)
 
 
 def _object(right: Right) -> str:

@@ -25,10 +25,11 @@ from rolegate.model.rules import (
     RoleGrant,
     Rule,
 )
-from rolegate.model.spelling import Speller
+from rolegate.model.spelling import Speller, with_hint
 
 # Each search for a broken chain goes over every link, and a file can hold any number of them.
 _MOST_CHAINS = 100
+_FOR_CASBIN = " for Casbin"
 
 
 class Validator:
@@ -148,7 +149,10 @@ class Validator:
                 fix = f"did you mean {quoted(new)}, as it is now called?"
             else:
                 fix = self._speller.did_you_mean(rule.permission, known) or "add it to catalog.toml"
-            yield RuleProblem(rule, f"unknown permission {quoted(rule.permission)}", fix)
+            plain = f"there is no permission {quoted(rule.permission)}"
+            yield RuleProblem(
+                rule, f"unknown permission {quoted(rule.permission)}", fix, plain=plain
+            )
 
     def _wrongly_cased(self, definitions: Collection[Definition]) -> Iterator[RuleProblem]:
         """Finds a line for "role:admin" that was meant for "role:Admin"."""
@@ -162,12 +166,16 @@ class Validator:
                 message = (
                     f"role {quoted(ROLE_PREFIX + rule.role)} differs from another only in case"
                 )
-                yield RuleProblem(rule, message, f"did you mean {quoted(ROLE_PREFIX + usual)}?")
+                fix = f"did you mean {quoted(ROLE_PREFIX + usual)}?"
+                plain = f"the name {rule.role} differs from the role {usual} only in case"
+                yield RuleProblem(rule, message, fix, plain=plain)
 
     def _unknown_role(self, rule: Rule, role: str, known: frozenset[str]) -> RuleProblem:
         fix = self._speller.did_you_mean(role, known, prefix=ROLE_PREFIX)
         message = f"unknown role {quoted(ROLE_PREFIX + role)}"
-        return RuleProblem(rule, message, fix or how_to_define(role, rule.workspace), False, role)
+        plain = with_hint(f"there is no role {quoted(role)}", fix.replace(ROLE_PREFIX, "", 1))
+        fix = fix or how_to_define(role, rule.workspace)
+        return RuleProblem(rule, message, fix, unknown_role=role, plain=plain)
 
 
 def how_to_define(role: str, workspace: str) -> str:
@@ -200,10 +208,11 @@ def _broken_chains(
             return
         roles, message = found
         message += ": " + " → ".join(roles[:12]) + (" → …" if len(roles) > 12 else "")
+        plain = message.replace(_FOR_CASBIN, "", 1)
         for pair in pairwise(roles):
             if pair not in sound:
                 del links[pair]
-                yield RuleProblem(blamable[pair], message, "remove one of these links")
+                yield RuleProblem(blamable[pair], message, "remove one of these links", plain=plain)
     for pair in links.keys() - sound:
         message = "the roles here have too many cycles to list"
         yield RuleProblem(blamable[pair], message, "mend those listed, and validate again")
@@ -222,7 +231,7 @@ def _broken_chain(links: Iterable[Link], most: int) -> tuple[list[str], str] | N
         longest[role] = [role, *below]
         if len(below) > most:
             message = f"a chain of more than {most} included roles is too deep"
-            return longest[role], f"{message} for Casbin"
+            return longest[role], message + _FOR_CASBIN
     return None
 
 
@@ -233,7 +242,10 @@ def subject_problem(rule: Rule, catalog: Catalog, speller: Speller) -> RuleProbl
     found = None
     if not catalog.groups:
         if isinstance(rule, GroupMembership):
-            found = "the catalog has no groups", "write groups = true at the top of catalog.toml"
+            fix = "write groups = true at the top of catalog.toml"
+            return RuleProblem(
+                rule, "the catalog has no groups", fix, plain="there are no groups here"
+            )
     elif has_prefix(rule.user, GROUP_PREFIX):
         found = _group_fault(rule.user)
         if isinstance(rule, GroupMembership):

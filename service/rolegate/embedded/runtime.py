@@ -110,7 +110,7 @@ class Runtime:
         if isinstance(error, Refused):
             write_refusal(refusal := Refusal(), error.refusal)
             return AdminRefused(refusal)
-        return error_of(grpc.StatusCode[error.code], str(error), error.reason)
+        return error_of(grpc.StatusCode[error.code], str(error), error.reason, error.plain)
 
     def stop(self) -> None:
         """Fails the calls in flight, lets the thread end, and flushes the log and the webhook."""

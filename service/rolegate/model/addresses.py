@@ -69,7 +69,10 @@ def pattern(text: str) -> str:
         # In a policy file a leading "#" would start a comment.
         if not text.startswith("#") and (bare := _bare(text)):
             return bare
-    raise Malformed(f"{quoted(text)} is not an address, *@DOMAIN or *")
+    raise Malformed(
+        f"{quoted(text)} is not an address, *@DOMAIN or *",
+        plain=f"{quoted(text)} is neither one address nor a whole domain, as in *@example.com",
+    )
 
 
 def patterns_over(canonical: str) -> tuple[str, str, str]:

@@ -25,6 +25,14 @@ KINDS: tuple[Kind, ...] = ("tool", "prompt", "resource")  # those that the catal
 # What a workspace's own admins may be allowed to do.
 Task = Literal["view", "members", "roles", "credentials", "audit", "delete"]
 TASKS: tuple[Task, ...] = get_args(Task)
+TASK_WORDS: dict[str, str] = {  # what each lets an admin do with a workspace
+    "view": "see its members and roles",
+    "members": "change its members",
+    "roles": "change its roles",
+    "credentials": "manage its keys and apps",
+    "audit": "see its history and decisions",
+    "delete": "delete it",
+}
 
 
 class Binding(NamedTuple):
@@ -142,7 +150,10 @@ class Catalog:
     def type_of(self, kind: str) -> ObjectType:
         """Returns the type of a kind of object. Raises Malformed if the kind is unknown."""
         if (found := ADDRESS_TYPE if kind == ADDRESS else self.objects.get(kind)) is None:
-            raise Malformed(f"the catalog has no kind of object named {quoted(kind)}")
+            raise Malformed(
+                f"the catalog has no kind of object named {quoted(kind)}",
+                plain=f"there is no kind of object named {quoted(kind)}",
+            )
         return found
 
     def reads_rules_as(self, other: "Catalog") -> bool:

@@ -15,13 +15,18 @@ Reason = Literal[
 
 
 class Error(Exception):
-    """The base of rolegate's errors. `code` is a gRPC status name, on every transport."""
+    """The base of rolegate's errors. `code` is a gRPC status name, on every transport.
+
+    If the message names a flag, a request's field, the catalog or the syntax of a policy file,
+    `plain` says the same to a workspace's admin, who knows none of those.
+    """
 
     code: ClassVar[str] = "INTERNAL"
 
-    def __init__(self, message: str, reason: Reason = "") -> None:
+    def __init__(self, message: str, reason: Reason = "", *, plain: str = "") -> None:
         super().__init__(message)
         self.reason = reason
+        self.plain = plain
 
 
 class Malformed(Error):

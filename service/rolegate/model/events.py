@@ -5,6 +5,7 @@ altered, such as an app that was narrowed, is removed in its old form and added 
 
 A `Rule` is an event as it is. For any other kind, write a subclass of `BaseEvent` with its fields
 and its `words`. Its `type_name` and the names of its fields are stored, so they must never change.
+If the words use the terms of a policy file, give it others in `plain_events.py`.
 """
 
 from collections.abc import Iterable
@@ -106,8 +107,12 @@ class _Restricted(BaseEvent):
             parts.append(f"until {end.astimezone(UTC).isoformat()}")
         return f"{self.title()}: {', '.join(parts) or 'all that the role allows'}"
 
+    @property
+    def has_private_allowlist(self) -> bool:
+        return True
+
     def redacted_words(self) -> str:
-        return self.words(redacted=True)
+        return self.words(redacted=self.has_private_allowlist)
 
 
 @dataclass(frozen=True)
@@ -122,8 +127,9 @@ class Key(_Restricted, type_name="key"):
     def title(self) -> str:
         return f"{'held ' if self.held else ''}key {self.id} {quoted(self.name)}"
 
-    def redacted_words(self) -> str:
-        return self.words(redacted=self.held)
+    @property
+    def has_private_allowlist(self) -> bool:
+        return self.held
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,7 @@ class App(_Restricted, type_name="app"):
     user: str
     id: str
     held: bool = False
+    name: str = field(default="", compare=False)  # its own claim; older entries lack it
 
     def title(self) -> str:
         return f"{'held ' if self.held else ''}app {self.id}"

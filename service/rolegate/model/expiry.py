@@ -39,7 +39,8 @@ def in_the_future(moment: datetime) -> datetime:
     """Returns `moment`, or raises Malformed if it cannot be the end of something new."""
     # In another time zone, the very last hours would read back as the year 10000.
     if not datetime.now(UTC) < moment < datetime(9999, 1, 1, tzinfo=UTC):
-        raise Malformed("expire_time must lie in the future, before the year 9999")
+        when = "must lie in the future, before the year 9999"
+        raise Malformed(f"expire_time {when}", plain=f"the end {when}")
     return moment
 
 

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from rolegate.common import durations
+from rolegate.common import durations, plain_words
 from rolegate.model import expiry
 from rolegate.model.errors import Malformed
 
@@ -20,10 +20,11 @@ def end_of_new_key(
         return asked
     latest = created + max_age
     if asked and asked > latest + _CLOCK_LEEWAY:
-        until = expiry.written(latest.replace(microsecond=0))
+        until = latest.replace(microsecond=0)
+        limit = f"a new key may last at most {durations.in_words(max_age)}"
         raise Malformed(
-            f"a new key may last at most {durations.in_words(max_age)} (the catalog's max_age), "
-            f"which is until {until}"
+            f"{limit} (the catalog's max_age), which is until {expiry.written(until)}",
+            plain=f"{limit}, which is until {plain_words.moment(until)}",
         )
     return min(asked or latest, latest)
 

@@ -45,9 +45,10 @@ def pattern(text: str) -> str:
     written = (parts["low"] or "0", parts["high"]) if parts else (text, text)
     low, high = map(number, written)
     if low is None or high is None:
+        how = f"write plain digits, at most {_DIGITS}, with a dot before any decimals"
         raise Malformed(
-            f"{quoted(text)} is not a number, LOW..HIGH, <=HIGH or *; "
-            f"write plain digits, at most {_DIGITS}, with a dot before any decimals"
+            f"{quoted(text)} is not a number, LOW..HIGH, <=HIGH or *; {how}",
+            plain=f"{quoted(text)} is not a number or a range, as in 0..500; {how}",
         )
     if doubtful := next(filter(_GROUPED, written), None):
         meant = f"{doubtful.replace('.', '')} or {doubtful}0"

@@ -95,8 +95,12 @@ def pattern_reader(read: Callable[[object], str | None], forms: str) -> Callable
             # A forgotten "**" must not pass for the grant of one file.
             if not text.endswith(("/", "\\")) or found.endswith("/") or found == ".":
                 return found
-            raise Malformed(f"{quoted(text)} is no pattern: did you mean {quoted(found + '/**')}?")
-        raise Malformed(f"{quoted(text)} is not {forms} or *")
+            meant = quoted(found + "/**")
+            raise Malformed(f"{quoted(text)} cannot be granted as it is; did you mean {meant}?")
+        raise Malformed(
+            f"{quoted(text)} is not {forms} or *",
+            plain=f"{quoted(text)} is not one path of this kind, or a folder followed by /**",
+        )
 
     return pattern
 

@@ -61,15 +61,21 @@ def path_pattern(text: str) -> str:
         return text
     meant = text.rstrip("/*") + "/**"
     if text.endswith(("/", ANY)) and ANY not in meant[:-2] and path(meant) == meant:
-        raise Malformed(f"{quoted(text)} is no pattern: did you mean {quoted(meant)}?")
-    raise Malformed(f"{quoted(text)} is not an absolute path, /FOLDER/** or *")
+        raise Malformed(f"{quoted(text)} cannot be granted as it is; did you mean {quoted(meant)}?")
+    raise Malformed(
+        f"{quoted(text)} is not an absolute path, /FOLDER/** or *",
+        plain=f"{quoted(text)} is not a whole path, as in /docs/plan.txt or /docs/**",
+    )
 
 
 def name_pattern(text: str) -> str:
     parent = text.removesuffix("/*")
     if text == ANY or (ANY not in parent and name(parent) == parent):
         return text
-    raise Malformed(f"{quoted(text)} is not a name, PARENT/* or *")
+    raise Malformed(
+        f"{quoted(text)} is not a name, PARENT/* or *",
+        plain=f"{quoted(text)} is neither one name nor all below one, as in team/*",
+    )
 
 
 def patterns_over_path(canonical: str) -> list[str]:

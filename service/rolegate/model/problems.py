@@ -49,6 +49,7 @@ class RuleProblem:
     fix: str = ""
     warning: bool = False
     unknown_role: str = ""  # set if what is wrong is that the rule names this role
+    plain: str = ""  # as in `Error`; it covers the fix too
 
     def at(self, source: str, line: int, text: str) -> Problem:
         return Problem(source, line, self.message, text, self.fix, self.warning)

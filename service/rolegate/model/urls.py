@@ -43,7 +43,8 @@ def pattern(text: str) -> str:
             return canonical.replace("://", "://*.")
     raise Malformed(
         f"{quoted(text)} is not https://HOST, https://HOST:*, https://*.HOST or *; "
-        "a grant has no path or user"
+        "a grant has no path or user",
+        plain=f"{quoted(text)} is not a site without a path, as in https://example.com",
     )
 
 

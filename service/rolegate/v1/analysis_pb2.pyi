@@ -131,6 +131,7 @@ class ExplainRequest(_message.Message):
     RESOLVED_OBJECTS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     APPROVED_FIELD_NUMBER: _builtins.int
+    PLAIN_WORDS_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
     user: _builtins.str
@@ -151,6 +152,10 @@ class ExplainRequest(_message.Message):
     """Like `key_id`, for one of the user's connected apps."""
     approved: _builtins.bool
     """Assumes that a second person has approved the call."""
+    plain_words: _builtins.bool
+    """Words each step's `message` for a workspace's admins, who see no policy file: with
+    permissions by their labels, and without prefixes such as "group:".
+    """
     @_builtins.property
     def arguments(self) -> _struct_pb2.Struct:
         """All of the call's arguments."""
@@ -187,10 +192,11 @@ class ExplainRequest(_message.Message):
         resolved_objects: _abc.Iterable[_common_pb2.ObjectAccess] | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         approved: _builtins.bool = ...,
+        plain_words: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "on_behalf_of", b"on_behalf_of", "scopes", b"scopes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "approved", b"approved", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "resolved_objects", b"resolved_objects", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "approved", b"approved", "arguments", b"arguments", "confirmed", b"confirmed", "groups", b"groups", "key_id", b"key_id", "kind", b"kind", "on_behalf_of", b"on_behalf_of", "plain_words", b"plain_words", "resolved_objects", b"resolved_objects", "scopes", b"scopes", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

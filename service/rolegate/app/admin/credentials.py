@@ -7,7 +7,7 @@ from rolegate.app.accounts import hold_message
 from rolegate.app.admin.gate import Gate, read_delegate
 from rolegate.app.context import CallContext
 from rolegate.app.messages import allowlist_message, scopes_message, time_message
-from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.app.paging import BadPageToken, Page
 from rolegate.decision import refusals
 from rolegate.decision.authorize import authorize, is_peer
 from rolegate.decision.member import Member
@@ -137,7 +137,7 @@ def _read_position(token: str) -> Position:
             return Position()
         case ["key" | "app" as kind, user, id_]:
             return Position(kind, user, id_)
-    raise Malformed(BAD_TOKEN)
+    raise BadPageToken
 
 
 def _message(item: WorkspaceCredential) -> pb.Credential:

@@ -24,7 +24,7 @@ from rolegate.app.admin.credentials import allowlist_in
 from rolegate.app.admin.gate import Gate, WorkspaceRequest
 from rolegate.app.admin.past import PastQuestions
 from rolegate.app.context import CallContext
-from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.app.paging import BadPageToken, Page
 from rolegate.decision.decide import decide
 from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
@@ -63,8 +63,9 @@ class Questions:
 
         def answer() -> pb.ExplainResponse:
             if credentials is None:
-                return _explanation(policy, call, call)
-            return _explanation(policy, *_with_credential(policy, call, request, credentials))
+                return _explanation(policy, call, call, plain=request.plain_words)
+            calls = _with_credential(policy, call, request, credentials)
+            return _explanation(policy, *calls, plain=request.plain_words)
 
         return await self._gate.in_thread(answer)
 
@@ -213,18 +214,20 @@ def _read_position(position: str) -> Position:
         kind, name, *credential, start = position.split("\t")
         time = datetime.strptime(start, _STAMP).replace(tzinfo=UTC)
     except ValueError:
-        raise Malformed(BAD_TOKEN) from None
+        raise BadPageToken from None
     if kind not in ("group", "user"):
-        raise Malformed(BAD_TOKEN)
+        raise BadPageToken
     return Position(Subject(name, kind == "group"), tuple(filter(None, credential)), time)
 
 
-def _explanation(policy: Policy, request: Request, for_remedies: Request) -> pb.ExplainResponse:
+def _explanation(
+    policy: Policy, request: Request, for_remedies: Request, *, plain: bool
+) -> pb.ExplainResponse:
     decision = decide(policy, request, traced=True)
     response = pb.ExplainResponse(allowed=decision.allowed, revision=policy.revision)
     if decision.refusal:
         messages.write_refusal(response.refusal, decision.refusal)
-    for about, passed, words, rules, absent in dict.fromkeys(explain(policy, decision)):
+    for about, passed, words, rules, absent in dict.fromkeys(explain(policy, decision, plain)):
         lines = map(write_rule, rules)
         response.steps.add(about=about, passed=passed, message=words, lines=lines, absent=absent)
     if request.caller.rejected:  # no rule can help

@@ -8,7 +8,7 @@ from functools import partial
 from rolegate.app.admin.gate import Gate, read_delegate
 from rolegate.app.context import CallContext
 from rolegate.app.messages import time_message
-from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.app.paging import BadPageToken, Page
 from rolegate.decision import refusals
 from rolegate.decision.authorize import (
     authorize_suspension,
@@ -109,7 +109,7 @@ class Suspensions:
         workspace = _read_workspace(request.workspace) if request.workspace else None
         user, page = request.user and names.user(request.user), Page(request)
         if len(after := page.after.split("\t") if page.after else []) not in (0, 3):
-            raise Malformed(BAD_TOKEN)
+            raise BadPageToken
         search = names.label(request.search, "search")
         everywhere = await self._shows_everywhere(request, context, "view")
         wanted = workspace, user, after, page.fetch, search, everywhere

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from rolegate.app import messages
 from rolegate.app.admin.gate import Gate
 from rolegate.app.context import CallContext
-from rolegate.app.paging import BAD_TOKEN, Page
+from rolegate.app.paging import BadPageToken, Page
 from rolegate.app.spending import waiting_message
 from rolegate.common.selectors import Fault, Tree
 from rolegate.common.text import printable
@@ -152,4 +152,4 @@ def _read_position(text: str) -> Position | None:
     try:
         return (datetime.fromisoformat(time).replace(tzinfo=UTC), id_) if text else None
     except ValueError:
-        raise Malformed(BAD_TOKEN) from None
+        raise BadPageToken from None

@@ -159,16 +159,20 @@ class NewerFrontEnds(grpc.GenericRpcHandler):
 
 
 def _details(error: Error) -> tuple[tuple[str, bytes], ...]:
-    """Returns the error's reason or refusal as trailing metadata, in gRPC's standard form."""
-    detail: Message
+    """Returns the error's refusal, reason and plain words, as gRPC's standard trailing metadata."""
+    details: list[Message] = []
     if isinstance(error, Refused):
-        write_refusal(detail := Refusal(), error.refusal)
-    elif error.reason:
-        detail = error_details_pb2.ErrorInfo(reason=error.reason, domain="rolegate")
-    else:
+        write_refusal(refusal := Refusal(), error.refusal)
+        details.append(refusal)
+    if error.reason:
+        details.append(error_details_pb2.ErrorInfo(reason=error.reason, domain="rolegate"))
+    if error.plain:
+        details.append(error_details_pb2.LocalizedMessage(locale="en", message=error.plain))
+    if not details:
         return ()
     status = status_pb2.Status(code=grpc.StatusCode[error.code].value[0], message=str(error))
-    status.details.add().Pack(detail)
+    for detail in details:
+        status.details.add().Pack(detail)
     return tuple(rpc_status.to_status(status).trailing_metadata)
 
 

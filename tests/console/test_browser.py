@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from tests.console.browsing import follow, link, press
 from tests.console.gallery import MARKUP, gallery, tour
 from tests.console.support import path
 from tests.mcp.oauth.support import button
@@ -14,18 +15,14 @@ from tests.support.demo import Demo, connected
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def demo(tmp_path):
-    demo = Demo(tmp_path)
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    demo = Demo(tmp_path_factory.mktemp("demo"))
     try:
         demo.start()
         yield demo
     finally:
         demo.stop()
-
-
-def link(within, name):
-    return within.get_by_role("link", name=name, exact=True)
 
 
 async def sign_in(page, demo, user, where):
@@ -70,7 +67,7 @@ async def test_admins_work_on_a_member_whose_agent_is_connected_throughout(demo,
 
         await link(page.get_by_label("Sections"), "Activity").click()
         row = page.get_by_role("row").filter(has_text="The role lacks a permission")
-        await expect(row).to_contain_text(re.compile(r"mina\s+by an app\s+sendEmail"))
+        await expect(row).to_contain_text(re.compile(r"mina\s+by .*sendEmail", re.S))
         await row.get_by_role("link", name="Why was sendEmail refused").click()
         await expect(main).to_contain_text(refused["message"])
         await expect(main).to_contain_text("If mina has the role Member")
@@ -113,6 +110,55 @@ async def test_admins_work_on_a_member_whose_agent_is_connected_throughout(demo,
         assert "Traceback" not in demo.log.read_text()
         demo.start()
         assert refusal(await agent.call_tool("sendEmail", MAIL))["code"] == "missing_permission"
+
+
+async def test_the_demos_team_has_groups_objects_and_calls_that_run_once_approved(demo, page):
+    async def allow_everything():
+        await button(page, "priya").click()
+        await page.get_by_label("Everything my role allows").check()
+        await button(page, "Allow").click()
+
+    async def from_home(label):
+        await page.goto(demo.url)
+        await press(page, label)
+
+    async def approve(user):
+        await from_home("Let olga decide their calls")
+        await press(page, "Approve", page.get_by_role("region").filter(has_text=user))
+        await expect(page.get_by_role("status")).to_contain_text("Approved")
+
+    async def subjects():
+        threads = await agent.call_tool("searchEmails", {"mailbox": MAIL["from"], "query": "vouch"})
+        return [thread["subject"] for thread in threads.structured_content["result"]]
+
+    main = page.locator("main")
+    for group, shown in {
+        "support": ("Jon Weber", "until", "returns@acme.example", "0 to 250"),
+        "marketing": ("Lena Fischer", "customers/*", "investors"),
+    }.items():
+        await from_home("As olga")
+        await follow(page, group)
+        for text in shown:
+            await expect(main).to_contain_text(text)
+    await from_home("As nora")
+    await expect(page.get_by_role("row", name="Nora Quinn")).to_contain_text("Admin until")
+    await page.goto(demo.url + path("role", name="Member"))
+    await expect(main).to_contain_text("0 to 100")
+
+    await page.context.clear_cookies()
+    async with connected(demo, page, "Helper", allow_everything) as (agent, _):
+        voucher = {"from": MAIL["from"], "to": "joe@customer.example", "amount": 80}
+        too_much = await agent.call_tool("sendVoucher", voucher | {"amount": 400})
+        assert refusal(too_much)["code"] == "object_not_granted"
+        assert refusal(await agent.call_tool("sendVoucher", voucher))["code"] == "approval_required"
+        for user in ("priya", "sam", "lena"):  # the last two have waited since the start
+            await approve(user)
+        assert await subjects() == []
+
+        assert not (await agent.call_tool("sendVoucher", voucher)).is_error
+        await from_home("Repeat their calls")
+        await expect(main).to_contain_text(re.compile("sendVoucher ran.*sendCampaign ran", re.S))
+        assert await subjects() == ["Your voucher for 120 euros", "Your voucher for 80 euros"]
 
 
 async def test_every_page_fits_a_phone_keeps_names_text_and_loads_nothing(page, tmp_path):

@@ -10,6 +10,7 @@ from mcp import Client
 from mcp.client.oauth import BrowserAuth
 from playwright.async_api import expect
 
+from tests.cli.in_process import run
 from tests.support.processes import ROLEGATE, clean_env, eventually
 
 
@@ -18,12 +19,15 @@ class Demo:
         self.state, self.log = home / "state", home / "demo.log"
         self.url = "http://127.0.0.1:0"
 
-    def start(self):
+    def launch(self, **variables):
         command = ["demo", "--listen", self.url.removeprefix("http://"), "--state", self.state]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*ROLEGATE, *command], env=clean_env(), stdout=log, stderr=log
+                [*ROLEGATE, *command], env=clean_env(**variables), stdout=log, stderr=log
             )
+
+    def start(self, **variables):
+        self.launch(**variables)
 
         def printed():
             assert self.process.poll() is None, self.log.read_text()
@@ -31,6 +35,11 @@ class Demo:
 
         self.url, self.apps_url = eventually(printed, 60).groups()
         self.mcp_url = f"{self.url}/mcp"
+
+    def ask(self, *command):
+        """Runs a command against the demo's service."""
+        address = re.search(r"--server (\S+)", self.log.read_text())[1]
+        return run(*command, "--server", address, "--state", self.state / "demo")
 
     def stop(self):
         self.process.send_signal(signal.SIGINT)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import shlex
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,8 @@ from rolegate.model.errors import Error
 from rolegate.server.listeners import Listener
 from rolegate.server.tokens import Level, TokenSource, generate_admin_token
 from rolegate.v1.workspace_pb2 import GetAdminAccessRequest
+
+_UNFINISHED = "unfinished"  # a file in the demo's folder, until its first run has made the team
 
 
 @connected(Level.ADMIN, delegable=True)
@@ -84,13 +86,14 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
     """Runs the service and the site in one process, so that neither outlives the other."""
     from rolegate.app.logs.common import DATABASE, log_settings
     from rolegate.common.http_server import HttpServer
+    from rolegate.demo import team
+    from rolegate.demo.agents import Agents
     from rolegate.demo.site import site
     from rolegate.server.settings import Settings
     from rolegate.server.telemetry.logs import configure_logs
     from rolegate.server.worker import Ready, work
     from rolegate.store.files.folder import read_folder
     from rolegate.store.shipped import SHIPPED
-    from rolegate.store.sql.planning import plan_apply
     from rolegate.store.sql.urls import default_url
 
     generate_admin_token(home)
@@ -105,9 +108,7 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
         tokens={Level.ACCOUNT: TokenSource("the demo's token", token)},
     )
     shipped = read_folder(SHIPPED)
-    if not (plan := plan_apply(settings.database, shipped)).stored.texts:
-        plan.commit("")  # only on the first run, so that changes made in the console stay
-    users = sorted({user for one in shipped.policy().workspaces.values() for user in one.people})
+    is_new = _start_demo_database(home, shipped.texts)
     configure_logs("warning")
 
     ready: asyncio.Future[Ready] = asyncio.Future()
@@ -116,9 +117,20 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
     address = str(ready.result().listeners[0])
     status = shlex.join(["rolegate", "status", "--server", address, "--state", str(home)])
 
-    app = site(AsyncClient(address, token=token), url, users, home / "mail")
+    client, agents = AsyncClient(address, token=token, timeout=60), None
+    if is_new:
+        await team.create(client)
+        (home / _UNFINISHED).unlink()
+    users = {user for one in shipped.policy().workspaces.values() for user in one.people}
+    if await team.exists(client):
+        users.update(team.USERS)
+        agents = Agents(client, home / "mail")
+        await agents.call()  # on every run, since a call waits for only an hour
+
+    app = site(client, url, sorted(users), home / "mail", agents)
     print(
         "This is a demo: anyone on this machine can sign in as any user.\n\n"
+        f"  What to try     {url}/\n"
         f"  MCP URL         {url}/mcp\n"
         f"  Connected apps  {url}/account/apps\n"
         f"  Admin console   {url}/admin\n"
@@ -133,6 +145,28 @@ async def _serve_demo(bound: socket.socket, url: str, home: Path) -> None:
 
     # Do not wait for the site to stop: it has no state to save, and its clients hold streams open.
     await _first(service, asyncio.create_task(serve_site()))
+
+
+def _start_demo_database(home: Path, sample: Mapping[str, str]) -> bool:
+    """On the first run, applies the policy and returns True. Later runs keep what is there."""
+    from rolegate.demo.team import added_to
+    from rolegate.store.files.folder import parse_folder
+    from rolegate.store.sql.database import Database
+    from rolegate.store.sql.planning import plan_apply
+    from rolegate.store.sql.stored_policy import read_whole
+    from rolegate.store.sql.urls import default_url
+
+    if (home / _UNFINISHED).exists():  # it was never served, so it holds nobody's changes
+        for file in home.glob("rolegate.db*"):
+            file.unlink()
+    with Database(url := default_url(home)) as database:
+        database.migrate()  # an earlier release may have made it
+        stored, _ = read_whole(database)
+    if stored.texts:
+        return False
+    (home / _UNFINISHED).touch()
+    plan_apply(url, parse_folder(added_to(sample), [])).commit("")
+    return True
 
 
 async def _first(*futures: asyncio.Future[Any]) -> None:

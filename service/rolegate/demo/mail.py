@@ -59,6 +59,18 @@ TEMPLATES = {
     )
 }
 
+AUDIENCES = {
+    "customers/europe": ("ana@customer.example", "piet@customer.example"),
+    "customers/americas": ("joe@customer.example",),
+    "investors": ("board@fund.example",),
+}
+
+
+def subscribers(audience: str) -> Sequence[str]:
+    if audience not in AUDIENCES:
+        raise ToolError(f"there is no such audience; choose from {', '.join(AUDIENCES)}")
+    return AUDIENCES[audience]
+
 
 def fill(name: str, values: Mapping[str, str]) -> tuple[str, str]:
     """Returns a template's subject and body, with the values filled in."""

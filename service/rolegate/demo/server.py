@@ -1,5 +1,6 @@
 """The mail tools. They leave all access control to `protect` and `current_call`."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,17 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from rolegate.client.interface import PolicyClient
-from rolegate.demo.mail import TEMPLATES, Mail, MailStore, Rule, Summary, Template, fill
+from rolegate.demo.mail import (
+    AUDIENCES,
+    TEMPLATES,
+    Mail,
+    MailStore,
+    Rule,
+    Summary,
+    Template,
+    fill,
+    subscribers,
+)
 from rolegate.mcp import current_call, protect
 from rolegate.v1.admin_pb2 import Member
 
@@ -17,6 +28,7 @@ Recipients = Annotated[list[str], Field(min_length=1, max_length=100)]
 Line = Annotated[str, Field(max_length=500)]
 Roles = Annotated[list[Line], Field(min_length=1, max_length=100)]
 Body = Annotated[str, Field(max_length=1_000_000)]
+Audience = Annotated[str, Field(description=f"One of {', '.join(AUDIENCES)}.")]
 
 READS = ToolAnnotations(read_only_hint=True)
 
@@ -29,6 +41,7 @@ def mail_server(
     user: str | None = None,
     workspace: str = "",
     console_url: str = "",
+    offers: bool = False,
     **settings: Any,
 ) -> MCPServer[Any]:
     """Builds the guarded server. It stores mail in `maildir`, and sends it to `smtp` if given.
@@ -36,6 +49,7 @@ def mail_server(
     `user` and `workspace` are passed to `protect`, and `settings` to `MCPServer`. To serve HTTP,
     pass `auth` with either `token_verifier` or `auth_server_provider`. The tools that manage
     members need a client with the account token. Invitations link to the console at `console_url`.
+    `offers` adds sendVoucher and sendCampaign, which only the catalog of `rolegate demo` has.
     """
     server: MCPServer[Any] = MCPServer("rolegate-mail", **settings)
     protect(server, client, user=user, workspace=workspace)
@@ -109,7 +123,25 @@ def mail_server(
         changed = await current_call().admin.remove_member(user)
         return "Done." if changed else "They are not a member."
 
+    if offers:
+        _add_offers(server, store)
     return server
+
+
+def _add_offers(server: MCPServer[Any], store: MailStore) -> None:
+    @server.tool(name="sendVoucher")
+    def send_voucher(sender: Sender, to: Line, amount: Annotated[int, Field(gt=0)]) -> Summary:
+        """Send a customer a voucher for an amount in euros."""
+        subject, body = f"Your voucher for {amount} euros", f"Its code is {secrets.token_hex(4)}."
+        return store.send(current_call().workspace, sender, [to], subject, body)
+
+    @server.tool(name="sendCampaign")
+    def send_campaign(
+        sender: Sender, audience: Audience, subject: Line, body: Body
+    ) -> list[Summary]:
+        """Send an email to each subscriber in an audience."""
+        place = current_call().workspace
+        return [store.send(place, sender, [to], subject, body) for to in subscribers(audience)]
 
 
 def _roles(member: Member) -> list[str]:

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from rolegate.client import AsyncClient, Caller, RolegateError, Unavailable
 from rolegate.console import Console
 from rolegate.console._joining import INVITATION_COOKIE
+from rolegate.demo.agents import Agents
 from rolegate.demo.server import mail_server
 from rolegate.mcp.oauth import AuthorizationServer
 from rolegate.pages.serving import PageError, Pages, comes_from, read_form, redirect
@@ -21,8 +22,13 @@ _TEMPLATES = Path(__file__).with_name("templates")
 _COOKIE = "rolegate_demo_user"
 
 
-def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> Starlette:
-    """Builds the site at the origin `url`. Members, invitees and `users` can sign in."""
+def site(
+    client: AsyncClient, url: str, users: Sequence[str], maildir: Path, agents: Agents | None
+) -> Starlette:
+    """Builds the site at the origin `url`. Members, invitees and `users` can sign in.
+
+    `agents` is None if the demo has no team.
+    """
 
     async def is_known(request: Request, user: str) -> bool:
         try:
@@ -59,6 +65,7 @@ def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> 
         client,
         maildir,
         console_url=console.url,
+        offers=agents is not None,
         auth=oauth.settings,
         token_verifier=oauth.token_verifier,
     )
@@ -66,9 +73,14 @@ def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> 
     pages = Pages(origin, _TEMPLATES, logging.getLogger(__package__), apps_url=oauth.apps_url)
 
     async def home(request: Request) -> Response:
-        return pages.render(
-            request, "home.html", user=await signed_in(request), mcp_url=f"{url}/mcp"
-        )
+        user = await signed_in(request)
+        return pages.render(request, "home.html", user=user, mcp_url=f"{url}/mcp", agents=agents)
+
+    async def repeat_calls(request: Request) -> Response:
+        if not (agents and comes_from(request, origin)):
+            raise PageError("forbidden")
+        await agents.call()
+        return redirect(f"{origin}/#agents")
 
     async def choose_user(request: Request, stranger: str = "") -> Response:
         people = [await client.who_am_i(Caller(user)) for user in users]
@@ -92,6 +104,7 @@ def site(client: AsyncClient, url: str, users: Sequence[str], maildir: Path) -> 
             *oauth.routes,
             *console.routes,
             pages.route(f"{origin}/", home, "GET"),
+            pages.route(f"{origin}/repeat", repeat_calls, "POST"),
             pages.route(f"{origin}/sign-in", choose_user, "GET"),
             pages.route(f"{origin}/sign-in", sign_in, "POST"),
         ]

@@ -10,7 +10,6 @@ import pytest
 from mcp.client.oauth import AuthorizationFailedError, BrowserAuth, OAuthError
 from playwright.async_api import expect
 
-from tests.cli.in_process import run
 from tests.mcp.oauth.support import button
 from tests.mcp.support import MAIL, move, refusal, status_of_oversized_header, text, tool_names
 from tests.support.demo import Demo, back_at_the_app, connected
@@ -113,9 +112,7 @@ async def test_minas_calls_run_only_where_she_says_and_as_her_role_is_there(demo
         await button(page, "Allow").click()
 
     def make_her(role):
-        address = re.search(r"--server (\S+)", demo.log.read_text())[1]
-        flags = "--server", address, "--state", demo.state / "demo", "--as", "olga"
-        assert run("members", "set", "mina", "acme", role, *flags).code == 0
+        assert demo.ask("members", "set", "mina", "acme", role, "--as", "olga").code == 0
 
     in_acme = MAIL | {"activeConnection": "acme"}
     async with connected(demo, page, f"Mover {mode}", both_mailboxes, mode=mode) as (agent, _):

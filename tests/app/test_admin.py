@@ -85,7 +85,7 @@ def test_a_role_is_created_given_changed_and_deleted(admin):
     assert verdict(admin, "vera") == "missing_permission"
     assert "listThreads" in tool_names(admin, "vera")
 
-    with fails("FAILED_PRECONDITION", "1 member(s)"):
+    with fails("FAILED_PRECONDITION", "1 member;"):
         call(admin, "DeleteRole", **role)
     with fails("INVALID_ARGUMENT", "Nobody"):
         call(admin, "DeleteRole", **role, move_members_to="Nobody")

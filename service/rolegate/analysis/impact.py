@@ -12,13 +12,15 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from rolegate.analysis.access_diff import GrantComparison
+from rolegate.analysis.last_grants import last_rights
 from rolegate.analysis.pattern_diff import GrantChange
 from rolegate.analysis.subjects import Subject, listed, loses_last_owner
 from rolegate.decision.policy import Policy
-from rolegate.decision.rights import FOREVER, permissions_of
+from rolegate.decision.rights import FOREVER, Right, permissions_of
 from rolegate.decision.roles import RoleSet
 from rolegate.decision.roster import RoleEnds, for_good, role_ends
 from rolegate.decision.workspace import Workspace
+from rolegate.model.callers import Caller
 from rolegate.model.cancellation import cancellable
 from rolegate.model.catalog import Kind
 from rolegate.model.names import GROUP_PREFIX, is_group
@@ -66,7 +68,7 @@ class Impact:
         self, policy: Policy, workspace: str, added: Collection[Rule], removed: Collection[Rule]
     ) -> None:
         self._catalog, self._at = policy.catalog, policy.at or datetime.now(UTC)
-        self._directory = policy.directory
+        self._policy = policy
         self._grants = GrantComparison(policy.catalog, policy.catalog)
         self._before = before = policy.workspace(workspace)
         self._lines = [line for line in (*added, *removed) if not isinstance(line, Definition)]
@@ -99,10 +101,17 @@ class Impact:
             people = set(also).union(*(self._before.roster.by_role.get(r, ()) for r in roles))
             return [one for one in cancellable(people) if for_good(roles, _ends(workspace, one))]
 
-        loses = partial(loses_last_owner, self._directory, self._before.name, owners(self._before))
+        loses = partial(
+            loses_last_owner, self._policy.directory, self._before.name, owners(self._before)
+        )
         # Only if all the present owners go is it worth looking for new ones.
         touched = self._touched() & self._after.people.keys()
         return loses(owners(self._after)) and loses(owners(self._after, touched))
+
+    def last_rights(self, caller: Caller | None) -> set[Right]:
+        """Returns what no admin could give any more. The caller counts with asserted groups."""
+        edited = {line.user for line in self._lines}
+        return last_rights(self._policy, self._before, self._after, edited, caller)
 
     def grant_changes(self, name: str) -> list[GrantChange]:
         """Returns how one user's or "group:NAME"'s grants would change at once."""

@@ -43,6 +43,9 @@ def party_of(request: Any, method: MethodDescriptor) -> Party:
     """Returns whose share of the worker a request uses."""
     workspace = getattr(request, "workspace", "")
     urgent = method.name.startswith(("Remove", "Revoke", "Suspend"))
+    if method.name == "ChangeMembers":
+        kinds = (change.WhichOneof("change") or "" for change in request.changes)
+        urgent = all(kind.startswith(("remove", "revoke")) for kind in kinds)
     if hasattr(request, "on_behalf_of") and request.HasField("on_behalf_of"):
         caller = request.on_behalf_of
         return Party(caller.user or hash(caller.token), workspace, urgent=urgent)

@@ -31,20 +31,47 @@ class Edit:
     removed: Set[Rule] = frozenset()
     invalid_rows: Sequence[Problem] = ()  # rows that spell no rule, to be deleted too
     catalog: CatalogEdit | None = None
-    revoked_user: str = ""  # whose keys, app access and invitations end in the workspace
+    revoked_users: Set[str] = frozenset()  # whose keys, apps and invitations end in the workspace
     # Ends every key, app's access and invitation in the workspace, empties its directory, and hides
     # its history so far, so that the next customer with this name inherits nothing.
     resets_workspace: bool = False
     deletes: bool = False  # the reset ends the workspace, and starts no new one
+    parts: Sequence["Part"] = ()  # if it is the union of several changes' edits
 
     @property
-    def removes_person(self) -> bool:
+    def only_removes_people(self) -> bool:
         """No limit may stop such an edit, or a person could make themselves irremovable."""
-        return bool(self.revoked_user) and not is_group(self.revoked_user)
+        if self.parts:
+            return all(part.edit.only_removes_people for part in self.parts)
+        return bool(self.revoked_users) and not any(map(is_group, self.revoked_users))
+
+    @property
+    def limited_size(self) -> int:
+        """The number of added and removed rules, without those of the people who are removed."""
+        if self.parts:
+            return sum(part.edit.limited_size for part in self.parts)
+        return 0 if self.only_removes_people else len(self.added) + len(self.removed)
 
     @classmethod
     def replacing(cls, old: Set[Rule], new: Set[Rule]) -> "Edit":
         return cls(added=new - old, removed=old - new)
+
+    @classmethod
+    def union(cls, parts: Sequence["Part"]) -> "Edit":
+        """No part may add a rule that another removes."""
+        return cls(
+            added={rule for _, edit in parts for rule in edit.added},
+            removed={rule for _, edit in parts for rule in edit.removed},
+            revoked_users={user for _, edit in parts for user in edit.revoked_users},
+            parts=parts,
+        )
+
+
+class Part(NamedTuple):
+    """What one of several changes does, and the user or "group:NAME" that it names."""
+
+    subject: str
+    edit: Edit
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """The one path that every change to the rules takes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from rolegate.changes.base import Edit, Outcome, StoredRules, Submission, Transaction
+from rolegate.changes.base import Edit, Outcome, Part, StoredRules, Submission, Transaction
+from rolegate.common import plain_words
 from rolegate.decision.authorize import (
     AdminRights,
     authorize,
@@ -10,7 +11,7 @@ from rolegate.decision.authorize import (
     require_owner,
     roles_deprived,
 )
-from rolegate.decision.member import is_member
+from rolegate.decision.member import Member, is_member
 from rolegate.decision.partial import PartialPolicy
 from rolegate.decision.rights import FOREVER, WorkspaceRights
 from rolegate.decision.validation import Validator
@@ -20,6 +21,7 @@ from rolegate.model import limits, rules
 from rolegate.model.callers import Caller
 from rolegate.model.errors import Conflict, FailedPrecondition, Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, is_group
+from rolegate.model.naming_errors import concerning
 from rolegate.model.rules import (
     AnyGrant,
     Definition,
@@ -29,8 +31,9 @@ from rolegate.model.rules import (
     Membership,
     Rule,
 )
-from rolegate.model.selection import ROLE_LINES, Selection
+from rolegate.model.selection import ROLE_LINES, Selection, user_of
 from rolegate.model.spelling import with_hint
+from rolegate.model.wording import some_of
 
 
 def make_change(transaction: Transaction, submission: Submission) -> Outcome:
@@ -53,8 +56,7 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
     if submission.if_revision is not None:
         _require_unchanged(transaction, workspace, submission.if_revision)
     edit = change.edit(transaction)
-    size = len(edit.added) + len(edit.removed)
-    if caller and size > limits.DELEGATED_EDIT and not edit.removes_person:
+    if caller and (size := edit.limited_size) > limits.DELEGATED_EDIT:
         raise FailedPrecondition(
             f"this would add and remove {size:,} rules, and a workspace's admins can change at "
             f"most {limits.DELEGATED_EDIT:,} at once; do it in parts, or ask the operator"
@@ -74,12 +76,18 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
         selection = Selection({workspace: subjects})
         policy = transaction.extended(policy, selection)
         admin = AdminRights(policy, caller, workspace, subjects)
-        edited = policy.edited(edit.added, edit.removed).workspace_for(workspace, *subjects)
-        authorize_edit(admin, edited, edit.added, edit.removed)
-        if edit.revoked_user:  # a member through the directory has keys to lose, but no rules
-            admin.require_peer(edit.revoked_user)
+        after = policy.edited(edit.added, edit.removed)
+        edited = after.workspace_for(workspace, *subjects)
+        parts = [(subject, part.added, part.removed) for subject, part in edit.parts]
+        authorize_edit(admin, edited, edit.added, edit.removed, parts)
+        # A member through the directory has keys to lose, but no rules.
+        for user in sorted(edit.revoked_users):
+            admin.require_peer(user)
         if keeps_owner:
-            require_owner(admin, edited)
+            with concerning(_first_owner(admin, edit.parts)):
+                require_owner(admin, edited)
+        if edit.parts:
+            _require_one_step_down(admin, AdminRights(after, caller, workspace), edit)
         if submission.known_people_only:
             _require_known(transaction, admin.current, edited, edit)
 
@@ -94,6 +102,40 @@ def _require_unchanged(transaction: Transaction, workspace: str, revision: str) 
         raise Malformed("if_revision is not a revision that this service gave out")
     if transaction.has_changed(workspace, int(revision)):
         raise Conflict(f"the rules have changed since revision {revision}; read them again")
+
+
+def _first_owner(admin: AdminRights, parts: Sequence[Part]) -> str:
+    """Returns the first of the parts' subjects who is an owner and loses a role or a group."""
+    if not parts:
+        return ""
+    current = admin.current
+    owners = set().union(*current.workspace.permanent_holders(current.catalog.admin.owner_role))
+    losers = (who for who, edit in parts if any(isinstance(r, Holding) for r in edit.removed))
+    return next(filter(owners.__contains__, losers), "")
+
+
+def _require_one_step_down(before: AdminRights, after: AdminRights, edit: Edit) -> None:
+    """An admin who gives up a permission must be able to do that last, in one of the parts.
+
+    Otherwise two parts could each rely on access that the other takes from them.
+    """
+    user, current = before.caller.user, before.current
+    groups = Member(current.workspace, user, before.asserted_groups, current.now).groups
+    own = {user, *(GROUP_PREFIX + name for name in groups)}
+    taking = [
+        subject
+        for subject, part in edit.parts
+        if user in part.revoked_users or not own.isdisjoint(map(user_of, part.removed))
+    ]
+    joined = {GROUP_PREFIX + r.group for r in edit.added if isinstance(r, GroupMembership)}
+    if len(taking) < 2 and joined.isdisjoint(taking):
+        return
+    if user in edit.revoked_users or any(not r.kind for r, _ in before.own.beyond(after.own)):
+        whom = some_of([*dict.fromkeys(map(plain_words.subject, taking))], 5)
+        raise FailedPrecondition(
+            f"the changes to {whom} would take a permission from you, and the others may need it; "
+            "make the change that lowers your own access last, by itself"
+        )
 
 
 def _require_known(
@@ -136,7 +178,9 @@ def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, e
         if problem.rule in edit.added or problem.rule not in known:
             fix = problem.fix  # the other fixes are about lines in a file
             hint = fix if fix.startswith("did you") or CATALOG in fix else ""
-            raise Malformed(with_hint(f"{rules.line_of(problem.rule)}: {problem.message}", hint))
+            message = with_hint(f"{rules.line_of(problem.rule)}: {problem.message}", hint)
+            with concerning(user_of(problem.rule) if edit.parts else ""):
+                raise Malformed(message, plain=problem.plain or problem.message)
 
 
 def _concerned(
@@ -151,8 +195,7 @@ def _concerned(
     added, removed = edit.added, edit.removed
     subjects = {rule.user for rule in added | removed if not isinstance(rule, Definition)}
     subjects |= {GROUP_PREFIX + rule.group for rule in added if isinstance(rule, GroupMembership)}
-    if edit.revoked_user:
-        subjects.add(edit.revoked_user)
+    subjects |= edit.revoked_users
 
     # The people in a group that loses objects, or that makes them members for longer than it did.
     admin = AdminRights(policy, caller, workspace)
@@ -185,6 +228,8 @@ def _concerned(
         roles = before.roles_including(owner) | after.roles_including(owner)
         if not roles.isdisjoint(_roles_taken(stored, workspace, edit)):
             targets |= {ROLE_PREFIX + role for role in roles}
+            heirs = (r.user for r in added if isinstance(r, Membership) and r.role in roles)
+            targets.update(filter(is_group, heirs))
 
     holders = _holders(stored, workspace, targets)
     return subjects | holders | _holders(stored, workspace, [*filter(is_group, holders)])

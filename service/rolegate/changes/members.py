@@ -71,7 +71,7 @@ class RemoveMember(Change):
         removed = {rule for rule in with_groups if user_of(rule) == self.user}
         if is_group(self.user):
             removed |= stored.links_to([self.user], self.workspace)
-        return Edit(removed=removed, revoked_user=self.user)
+        return Edit(removed=removed, revoked_users={self.user})
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,5 +219,6 @@ def _last_if_to_come(what: str, ends: Iterable[datetime | None]) -> datetime | N
 
 def _needs_an_end(what: str, why: str) -> FailedPrecondition:
     return FailedPrecondition(
-        f"say when {what} ends, since {why}; give an end (--expires-in), or none (--permanent)"
+        f"say when {what} ends, since {why}; give an end (--expires-in), or none (--permanent)",
+        plain=f"say when {what} ends, or that it has no end, since {why}",
     )

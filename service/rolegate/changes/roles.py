@@ -20,6 +20,7 @@ from rolegate.model.rules import (
     has_ended,
     line_of,
 )
+from rolegate.model.wording import counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,10 @@ class CreateRole(_DefineRole):
         # A second definition would add its permissions to those who hold the first.
         if old and old != new:
             where = quoted(min(rule.workspace for rule in old))
-            raise AlreadyExists(f"role {quoted(self.role)} is already defined for {where}")
+            raise AlreadyExists(
+                f"role {quoted(self.role)} is already defined for {where}",
+                plain=f"there is a role named {self.role} already",
+            )
         if self.workspace == ANY and not old:
             self._require_unused(stored)
         return Edit.replacing(old, new)
@@ -78,12 +82,17 @@ class UpdateRole(_DefineRole):
         lines = stored.definition_of(self.role, workspace)
         defined_for = {rule.workspace for rule in lines}
         if defined_for.isdisjoint((workspace, ANY)):
-            raise NotFound(f"role {role} is not defined for {quoted(workspace)}")
+            raise NotFound(
+                f"role {role} is not defined for {quoted(workspace)}",
+                plain=f"there is no role named {self.role}",
+            )
         # Otherwise an admin who meant to narrow the role here would be told that it had changed.
         if workspace != ANY and ANY in defined_for and not self.in_addition:
             raise FailedPrecondition(
                 f'role {role} is defined for "*", and one workspace can only add to it: '
-                "set in_addition (--in-addition), or create a narrower role"
+                "set in_addition (--in-addition), or create a narrower role",
+                plain=f"the role {self.role} is built in, so it can only be added to; "
+                "create a narrower role instead",
             )
         own = {rule for rule in lines if rule.workspace == workspace}
         return Edit.replacing(own, self.lines(stored))
@@ -124,7 +133,10 @@ class DeleteRole(Change):
             return Edit(removed=own | objects)
         if elsewhere:
             where = quoted(min(elsewhere))
-            raise FailedPrecondition(f"role {role} would stay, since it is defined for {where}")
+            raise FailedPrecondition(
+                f"role {role} would stay, since it is defined for {where}",
+                plain=f"the role {self.role} is built in, so it cannot be deleted",
+            )
         if not own:
             return Edit(removed=objects)
         own |= objects
@@ -138,7 +150,7 @@ class DeleteRole(Change):
             return Edit(removed=own | uses)
         if not heir:
             raise FailedPrecondition(
-                f"role {role} has {len(members):,} member(s); name a role to move them to"
+                f"role {role} has {counted(len(members), 'member')}; name a role to move them to"
             )
         moved: set[Rule] = {replace(member, role=heir) for member in members}
         users = {member.user for member in members}

@@ -25,6 +25,7 @@ from rolegate.model.catalog import Catalog, Entry, Task
 from rolegate.model.decision import Refusal, Refused
 from rolegate.model.errors import FailedPrecondition
 from rolegate.model.names import ANY, GROUP_PREFIX, is_group, quoted
+from rolegate.model.naming_errors import concerning
 from rolegate.model.objects import within_allowlist
 from rolegate.model.rules import Definition, Grant, GroupMembership, Holding, Membership, Rule
 
@@ -64,12 +65,18 @@ def is_peer(policy: PolicyView, caller: Caller, workspace: str, subject: str) ->
 
 
 def authorize_edit(
-    admin: "AdminRights", edited: Workspace, added: Set[Rule], removed: Set[Rule]
+    admin: "AdminRights",
+    edited: Workspace,
+    added: Set[Rule],
+    removed: Set[Rule],
+    parts: Collection[tuple[str, Set[Rule], Set[Rule]]] = (),
 ) -> None:
     """Raises Refused if an edit reaches beyond the admin's own rights.
 
     `edited` is the workspace with the edit made. Both it and `admin` must cover every subject whose
-    access the edit changes.
+    access the edit changes. If the edit unites several changes, `parts` has the subject of each,
+    with what it adds and removes. A line then replaces only those that its own part removes, or an
+    admin could trade an address that they lack for a group that has it.
     """
     before = admin.current
     after = WorkspaceRights(before.catalog, edited, before.now)
@@ -77,14 +84,12 @@ def authorize_edit(
         _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
         _require_role_of_peers(admin, after)
-    given, taken = _by_subject(added), _by_subject(removed)
-    lines = _GivenLines(admin, after)
-    for subject in cancellable(sorted(given.keys() | taken.keys())):
-        admin.require_peer(subject)
-        if given[subject]:
-            lines.require(subject, given[subject], taken[subject])
-        if subject not in before.workspace.people:
-            _require_group_of_peers(admin, after, subject, given[subject], taken[subject])
+    lines = _ChangedLines(admin, after)
+    for named, *part in parts or [("", added, removed)]:
+        given, taken = map(_by_subject, part)
+        with concerning(named):
+            for subject in cancellable(sorted(given.keys() | taken.keys())):
+                lines.require(subject, given[subject], taken[subject])
     _require_dormant_grants(admin, after)
     if admin.asserted_groups:
         _require_nothing_stored_for_self(admin, after)
@@ -238,10 +243,8 @@ class AdminRights:
     @cached_property
     def own(self) -> Rights:
         """Their roles' permissions within their scopes, and their grants within any allowlist."""
-        caller, current, workspace = self.caller, self.current, self.current.workspace
-        asserted = (GroupMembership(caller.user, g, workspace.name) for g in self.asserted_groups)
-        lines = [*current.lines_of(caller.user), *asserted]
-        held = current.rights(lines, current.member_until(lines))
+        caller, current = self.caller, self.current
+        held = current.rights(self._lines, self.member_until)
         allowlist = caller.credential.addresses if caller.credential else None
         own = Rights(self._catalog, current.now, caller.user)
         for right, end in held.ends.items():
@@ -249,6 +252,16 @@ class AdminRights:
                 for name in within_allowlist(right.kind, right.name, allowlist):
                     own.add(right._replace(name=name), end)
         return own
+
+    @property
+    def member_until(self) -> datetime:
+        return self.current.member_until(self._lines)
+
+    @cached_property
+    def _lines(self) -> list[Rule]:
+        user, here = self.caller.user, self.current.workspace.name
+        asserted = (GroupMembership(user, name, here) for name in self.asserted_groups)
+        return [*self.current.lines_of(user), *asserted]
 
     def _first_lack(self, roles: tuple[str, ...]) -> Refusal | None:
         if roles in self._covered_roles:
@@ -331,18 +344,45 @@ def _require_role_of_peers(admin: AdminRights, after: WorkspaceRights) -> None:
                 admin.require_peer(subject)
 
 
-class _GivenLines:
-    """The admin must hold whatever new lines give beyond the lines that they replace.
-
-    So an admin whose own role ends next week can still demote a permanent Member to Viewer.
-    """
+class _ChangedLines:
+    """Judges the lines that users and groups gain and lose, and does shared work once."""
 
     def __init__(self, admin: AdminRights, after: WorkspaceRights) -> None:
         self._admin, self._before, self._after = admin, admin.current, after
         self._latest_end = cache(self._latest_end_in_place_of)  # a role's members all move alike
+        self._valid_lines = cache(lambda subject: {*admin.current.workspace.rules_of([subject])})
+        self._require_peers_in = cache(self._require_peers_in_group)
 
     def require(self, subject: str, given: list[Rule], taken: list[Rule]) -> None:
-        replaced = set(taken).intersection(self._before.workspace.rules_of([subject]))
+        self._admin.require_peer(subject)
+        is_person = subject in self._before.workspace.people
+        if given or not is_person:
+            replaced = self._valid_lines(subject).intersection(taken) if taken else set()
+            self._require_held(given, replaced)
+            if not is_person and self._is_deprived(given, replaced):
+                self._require_peers_in(subject.removeprefix(GROUP_PREFIX))
+
+    def _is_deprived(self, given: list[Rule], replaced: Set[Rule]) -> bool:
+        """To take from a group an object that the admin lacks, all in it must be peers.
+
+        Otherwise an admin could take an address away from an owner by way of a group, or its role.
+        """
+        if not replaced:
+            return False
+        lost = self._before.rights(replaced).beyond(self._after.rights(given))
+        return any(right.kind and self._admin.held_until(right) is None for right, _ in lost)
+
+    def _require_peers_in_group(self, name: str) -> None:
+        workspace = self._before.workspace
+        for user in sorted(workspace.people):
+            if name in Member(workspace, user, (), self._before.now).groups:
+                self._admin.require_peer(user)
+
+    def _require_held(self, given: list[Rule], replaced: Set[Rule]) -> None:
+        """The admin must hold whatever new lines give beyond the lines that they replace.
+
+        So an admin whose own role ends next week can still demote a permanent Member to Viewer.
+        """
         had = cache(lambda: self._before.rights(replaced))
         for line in sorted(given, key=lambda line: line.cells()):
             action = "give it"
@@ -364,23 +404,6 @@ class _GivenLines:
     def _latest_end_in_place_of(self, role: str, replaced: frozenset[str]) -> datetime | None:
         had = self._before.rights(Membership("", old, "") for old in replaced)
         return self._admin.latest_end_of(self._after.rights([Membership("", role, "")]).beyond(had))
-
-
-def _require_group_of_peers(
-    admin: AdminRights, after: WorkspaceRights, group: str, given: list[Rule], taken: list[Rule]
-) -> None:
-    """To take from a group an object that the admin could not give back, all in it must be peers.
-
-    Otherwise an admin could take an address away from an owner by way of a group, or of its role.
-    """
-    before, workspace = admin.current, admin.current.workspace
-    had = before.rights(set(workspace.rules_of([group])).intersection(taken))
-    lost = (right for right, _ in had.beyond(after.rights(given)) if right.kind)
-    if any(admin.held_until(right) is None for right in lost):
-        name = group.removeprefix(GROUP_PREFIX)
-        for user in sorted(workspace.people):
-            if name in Member(workspace, user, (), before.now).groups:
-                admin.require_peer(user)
 
 
 def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:

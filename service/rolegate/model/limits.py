@@ -19,6 +19,7 @@ NAME = 255
 URI = 2000
 FILE_BYTES = 256 * 1024 * 1024
 FIRST_GRANTS = 100  # of a new workspace's owner
+MEMBER_CHANGES = 1000  # in one request
 # These four limit requests with `on_behalf_of`, since one customer's change makes the others wait.
 DELEGATED_EDIT = 50_000  # rules that one change adds and removes
 DELEGATED_LIST = 1000

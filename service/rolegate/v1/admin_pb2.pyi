@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from rolegate.v1 import common_pb2 as _common_pb2
+from rolegate.v1 import invitation_pb2 as _invitation_pb2
 from rolegate.v1 import policy_pb2 as _policy_pb2
 from rolegate.v1 import suspension_pb2 as _suspension_pb2
 import builtins as _builtins
@@ -717,8 +718,8 @@ Global___RemoveMemberResponse: _TypeAlias = RemoveMemberResponse  # noqa: Y015
 
 @_typing.final
 class MemberChange(_message.Message):
-    """One change to a user or a group. Only the fields that say what is to change are set:
-    its `workspace` may be empty, and the conditions are those of the whole request.
+    """One change to a user or a group. Its `workspace` may be empty. Setting a field that
+    the whole request has too, such as `on_behalf_of`, is INVALID_ARGUMENT.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -778,7 +779,12 @@ class ChangeMembersRequest(_message.Message):
     """Changes to make together. Each is read against the rules as they were before all of
     them, and the caller is judged by the access that they had then. Two changes that set
     the same thing differently are INVALID_ARGUMENT, as is removing someone whom another
-    changes. The history gets an entry for each user or group.
+    changes. If the caller would lose a permission, only one change may take anything
+    from them or their groups, and nobody may join a group that it changes; more is
+    FAILED_PRECONDITION.
+
+    An error names the user or group whom it concerns, and the history gets an entry for
+    each. A list of one change fails and is recorded exactly as that change's own RPC is.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -837,19 +843,23 @@ class ChangeMembersResponse(_message.Message):
 
     REVISION_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     revision: _builtins.str
     """The revision that holds the changes."""
     changed: _builtins.bool
     """False if the policy was already so."""
+    warning: _builtins.str
+    """As in GrantObjectResponse."""
     def __init__(
         self,
         *,
         revision: _builtins.str = ...,
         changed: _builtins.bool = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "revision", b"revision", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1971,6 +1981,7 @@ class PreviewChangeRequest(_message.Message):
     UPDATE_ROLE_FIELD_NUMBER: _builtins.int
     DELETE_ROLE_FIELD_NUMBER: _builtins.int
     CHANGE_MEMBERS_FIELD_NUMBER: _builtins.int
+    LEAVE_WORKSPACE_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required. One workspace, and not "*"."""
@@ -2015,6 +2026,10 @@ class PreviewChangeRequest(_message.Message):
         """Several changes to users and groups."""
 
     @_builtins.property
+    def leave_workspace(self) -> _invitation_pb2.LeaveWorkspaceRequest:
+        """The caller's own departure, which they can preview without the task "view"."""
+
+    @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
         """Judges the request as this person, key or app; see AdminService."""
 
@@ -2032,13 +2047,14 @@ class PreviewChangeRequest(_message.Message):
         update_role: Global___UpdateRoleRequest | None = ...,
         delete_role: Global___DeleteRoleRequest | None = ...,
         change_members: Global___ChangeMembersRequest | None = ...,
+        leave_workspace: _invitation_pb2.LeaveWorkspaceRequest | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "change_members", b"change_members", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "change_members", b"change_members", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "leave_workspace", b"leave_workspace", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "change_members", b"change_members", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_group_member", b"add_group_member", "change", b"change", "change_members", b"change_members", "create_role", b"create_role", "delete_role", b"delete_role", "grant_object", b"grant_object", "leave_workspace", b"leave_workspace", "on_behalf_of", b"on_behalf_of", "remove_group_member", b"remove_group_member", "remove_member", b"remove_member", "revoke_object", b"revoke_object", "set_member", b"set_member", "update_role", b"update_role", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["set_member", "remove_member", "add_group_member", "remove_group_member", "grant_object", "revoke_object", "create_role", "update_role", "delete_role", "change_members"]  # noqa: Y015
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["set_member", "remove_member", "add_group_member", "remove_group_member", "grant_object", "revoke_object", "create_role", "update_role", "delete_role", "change_members", "leave_workspace"]  # noqa: Y015
     _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
 
@@ -2371,6 +2387,7 @@ class ListHistoryRequest(_message.Message):
     SEARCH_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     WITH_SUBJECTS_FIELD_NUMBER: _builtins.int
+    PLAIN_WORDS_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -2393,6 +2410,8 @@ class ListHistoryRequest(_message.Message):
     """
     with_subjects: _builtins.bool
     """Fills in `actor_credential_name`, `added_subjects` and `removed_subjects`."""
+    plain_words: _builtins.bool
+    """Words all but the rules for a workspace's admins, who see no policy file."""
     page_size: _builtins.int
     """100 if unset, and 1,000 at most."""
     page_token: _builtins.str
@@ -2414,13 +2433,14 @@ class ListHistoryRequest(_message.Message):
         search: _builtins.str = ...,
         since: _timestamp_pb2.Timestamp | None = ...,
         with_subjects: _builtins.bool = ...,
+        plain_words: _builtins.bool = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_former", b"include_former", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "search", b"search", "since", b"since", "user", b"user", "with_subjects", b"with_subjects", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_former", b"include_former", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "plain_words", b"plain_words", "search", b"search", "since", b"since", "user", b"user", "with_subjects", b"with_subjects", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -93,6 +93,9 @@ class AdminServiceStub:
     RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
     service's time; retry in a few seconds
     UNAVAILABLE          the change may or may not have been made; retry it
+
+    If a status's message names a flag, a field or the syntax of a policy file, its
+    details hold a google.rpc.LocalizedMessage that says the same to a workspace's admins.
     """
 
     def __init__(self, channel):
@@ -432,6 +435,9 @@ class AdminServiceServicer:
     RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
     service's time; retry in a few seconds
     UNAVAILABLE          the change may or may not have been made; retry it
+
+    If a status's message names a flag, a field or the syntax of a policy file, its
+    details hold a google.rpc.LocalizedMessage that says the same to a workspace's admins.
     """
 
     def CreateWorkspace(self, request, context):
@@ -1185,6 +1191,9 @@ class AdminService:
     RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
     service's time; retry in a few seconds
     UNAVAILABLE          the change may or may not have been made; retry it
+
+    If a status's message names a flag, a field or the syntax of a policy file, its
+    details hold a google.rpc.LocalizedMessage that says the same to a workspace's admins.
     """
 
     @staticmethod

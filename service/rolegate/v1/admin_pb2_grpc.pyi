@@ -94,6 +94,9 @@ class AdminServiceStub:
       RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
                            service's time; retry in a few seconds
       UNAVAILABLE          the change may or may not have been made; retry it
+
+    If a status's message names a flag, a field or the syntax of a policy file, its
+    details hold a google.rpc.LocalizedMessage that says the same to a workspace's admins.
     """
 
     @_typing.overload
@@ -326,6 +329,9 @@ class AdminServiceAsyncStub(AdminServiceStub):
       RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
                            service's time; retry in a few seconds
       UNAVAILABLE          the change may or may not have been made; retry it
+
+    If a status's message names a flag, a field or the syntax of a policy file, its
+    details hold a google.rpc.LocalizedMessage that says the same to a workspace's admins.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -554,6 +560,9 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
       RESOURCE_EXHAUSTED   the caller or the workspace has used its share of the
                            service's time; retry in a few seconds
       UNAVAILABLE          the change may or may not have been made; retry it
+
+    If a status's message names a flag, a field or the syntax of a policy file, its
+    details hold a google.rpc.LocalizedMessage that says the same to a workspace's admins.
     """
 
     @_abc_1.abstractmethod

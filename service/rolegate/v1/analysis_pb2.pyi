@@ -1147,8 +1147,9 @@ class PreviewChangeResponse(_message.Message):
     @_builtins.property
     def last_grants(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.ObjectAccess]:
         """Up to 100 patterns that one of the workspace's admins can grant now, and that none
-        could after the change, since an admin gives only what they hold with no end. Only
-        the admin token could then grant them.
+        could after the change, at once or when their role ends. An admin gives only what
+        they hold with no end, so only the admin token could then grant them. Someone who
+        is suspended does not count, nor does a group with nobody known to be in it.
         """
 
     @_builtins.property

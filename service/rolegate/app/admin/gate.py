@@ -84,15 +84,15 @@ class Gate:
         self,
         request: WorkspaceRequest,
         context: CallContext,
-        task: Task,
+        task: Task | None,
         work: Callable[[], Awaitable[_T]],
     ) -> _T:
         """Authorizes again after `work`, since the name may have passed to another customer."""
         if not request.HasField("on_behalf_of"):
             return await work()
-        await self.policy(request, context, task)
+        await self.authorize(request, context, task, ())
         found = await work()
-        await self.policy(request, context, task)
+        await self.authorize(request, context, task, ())
         return found
 
     async def roster(self, workspace: Workspace) -> Roster:
@@ -118,3 +118,6 @@ def require_short_lists(request: WorkspaceRequest) -> None:
     for field, value in request.ListFields():
         if field.is_repeated and len(value) > limits.DELEGATED_LIST:
             raise Malformed(f"{field.name} is over the limit of {limits.DELEGATED_LIST:,}")
+    for change in getattr(request, "changes", ()):
+        for _, part in change.ListFields():
+            require_short_lists(part)

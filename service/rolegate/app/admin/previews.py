@@ -1,13 +1,16 @@
 """The RPCs that an admin screen calls before a change: what can be given, and what would happen."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from heapq import nsmallest
+from itertools import chain, islice, starmap
 
-from rolegate.analysis.impact import Held, Impact
+from rolegate.analysis.impact import MOST_NAMED, Held, Impact
 from rolegate.analysis.pattern_diff import GrantChange
 from rolegate.analysis.pattern_typos import warning_for
-from rolegate.app.admin.changes import Changes, DelegableRequest
+from rolegate.analysis.subjects import highest
+from rolegate.app.admin.changes import Changes, DelegableRequest, parts_of
 from rolegate.app.admin.gate import Gate, read_delegate, require_short_lists
 from rolegate.app.context import CallContext
 from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS, object_message, time_message
@@ -19,7 +22,7 @@ from rolegate.model import limits, names
 from rolegate.model.addresses import WRITE
 from rolegate.model.callers import Caller
 from rolegate.model.cancellation import cancellable
-from rolegate.model.catalog import KINDS, TASKS
+from rolegate.model.catalog import KINDS, TASKS, Task
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
@@ -36,6 +39,7 @@ from rolegate.model.rules import (
 from rolegate.v1 import admin_pb2, workspace_pb2
 from rolegate.v1 import analysis_pb2 as pb
 from rolegate.v1.common_pb2 import ACCESS_UNSPECIFIED
+from rolegate.v1.invitation_pb2 import LeaveWorkspaceRequest
 
 _MOST_LINES, _MOST_EFFECTS = 100, 50
 
@@ -51,28 +55,32 @@ class Previews:
         workspace, caller = names.workspace(request.workspace), read_delegate(request)
         if (which := request.WhichOneof("change")) is None:
             raise Malformed("set one change")
-        asked: DelegableRequest = getattr(request, which)
+        asked: DelegableRequest | LeaveWorkspaceRequest = getattr(request, which)
         if asked.workspace != workspace or asked.HasField("on_behalf_of"):
             raise Malformed("the change must name the same workspace, and have no on_behalf_of")
         if caller:
             require_short_lists(asked)
         self._changes.require_database(asked)
 
+        task: Task | None = None if isinstance(asked, LeaveWorkspaceRequest) else "view"
         dry_run = partial(self._changes.dry_run, asked, caller, context)
-        revision, _, edit = await self._gate.read(request, context, "view", dry_run)
+        revision, _, edit = await self._gate.read(request, context, task, dry_run)
         # This may be newer than the revision. If that matters, `if_revision` stops the change.
-        policy = await self._gate.whole_workspace(request, context, "view")
+        policy = await self._gate.whole_workspace(request, context, task)
 
         def describe() -> pb.PreviewChangeResponse:
             added, removed = edit.added, edit.removed
             in_effect = {*added, *_dormant_rows(policy, workspace, added)}
             # Removing a member also forgets the groups that were seen at their sign-ins.
-            links = policy.directory.links_of(workspace, edit.revoked_user)
-            forgotten = [link for link in links if link.source != "scim"]
+            links = (policy.directory.links_of(workspace, user) for user in edit.revoked_users)
+            forgotten = [link for link in chain(*links) if link.source != "scim"]
             impact = Impact(policy, workspace, in_effect, {*removed, *forgotten})
-            response = _effects(impact, getattr(asked, "user", ""), added, removed)
+            subjects = {getattr(part, "user", "") for part in parts_of(asked)} - {""}
+            response = _effects(impact, subjects | {*edit.revoked_users}, added, removed)
+            if removed or forgotten:
+                _add_last_rights(response, impact.last_rights(caller))
             response.leaves_no_owner = caller is None and bool(removed) and impact.leaves_no_owner()
-            response.warning = warning_for(added, policy.catalog)
+            response.warning = warning_for(added, policy.catalog, plain=True)
             response.changed |= bool(forgotten)
             response.revision = revision
             return response
@@ -97,9 +105,12 @@ class Previews:
 
 
 def _effects(
-    impact: Impact, user: str, added: Collection[Rule], removed: Collection[Rule]
+    impact: Impact, subjects: Collection[str], added: Collection[Rule], removed: Collection[Rule]
 ) -> pb.PreviewChangeResponse:
-    effects, grants = impact.effects(), impact.grant_changes(user) if user else []
+    effects, grants = impact.effects(), defaultdict[GrantChange, list[str]](list)
+    for subject in cancellable(sorted(subjects)):
+        for change in impact.grant_changes(subject):
+            grants[change].append(subject)
     longest = max(map(len, (added, removed, grants)))
     response = pb.PreviewChangeResponse(
         changed=bool(added or removed),
@@ -125,17 +136,26 @@ def _effects(
             end_time=effect.until,
             objects=map(_object_effect, objects[:_MOST_LINES]),
         )
-    response.object_effects.extend(map(_object_effect, grants[:_MOST_LINES]))
+    response.object_effects.extend(starmap(_object_effect, islice(grants.items(), _MOST_LINES)))
     return response
 
 
-def _object_effect(change: GrantChange) -> pb.ObjectEffect:
+def _add_last_rights(response: pb.PreviewChangeResponse, lost: Collection[Right]) -> None:
+    grants = highest(ObjectAccess(one.kind, one.name, one.access) for one in lost if one.access)
+    response.last_grants.extend(map(object_message, grants[:_MOST_LINES]))
+    response.last_permissions.extend(sorted(one.name for one in lost if not one.kind))
+    response.truncated |= len(grants) > _MOST_LINES
+
+
+def _object_effect(change: GrantChange, users: Sequence[str] = ()) -> pb.ObjectEffect:
     return pb.ObjectEffect(
         kind=change.kind,
         object=change.pattern,
         before=ACCESS_NUMBERS[change.before] if change.before else ACCESS_UNSPECIFIED,
         after=ACCESS_NUMBERS[change.after] if change.after else ACCESS_UNSPECIFIED,
         excepted=change.excepted[:_MOST_LINES],
+        users=users[:MOST_NAMED],
+        user_count=len(users),
     )
 
 
@@ -184,6 +204,8 @@ def _access(
         response.kinds.add(name=kind, type=type_.name, protected=protected[: limits.DELEGATED_LIST])
     if admin:
         rights = admin.permanent_rights()
+        if (last := admin.member_until) != FOREVER:
+            response.expire_time.FromDatetime(last)
     else:
         rights = [*map(Right, (*catalog.permissions, ANY)), *(Right(ANY, k, WRITE) for k in kinds)]
 

@@ -191,7 +191,7 @@ def _containing(connection: sa.Connection, kind: type[Any], values: Set[str]) ->
 
 def own_invitations(person: Person) -> _Where:
     by_email = schema.invitations.c.id.in_(person.aliases.invitations)
-    return by_email | invitations.to_or_from(person.user, person.confirmed)
+    return by_email | invitations.to_or_from([person.user], person.confirmed)
 
 
 def _in_use(connection: sa.Connection, person: Person) -> Iterator[tuple[str, str]]:

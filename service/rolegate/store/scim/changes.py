@@ -217,7 +217,7 @@ def _leave(write: Write, workspace: str, user: str, reason: str) -> None:
     connection = write.connection
     ended = revoke_member(connection, workspace, user)
     write.record(
-        user, removed=[*ended, *invitations.delete_with_member(connection, workspace, user)]
+        user, removed=[*ended, *invitations.delete_with_members(connection, workspace, [user])]
     )
     gone: list[Fact] = [Profile(workspace, user)]
     gone += directory.about(connection, InGroup, workspace, [user])

@@ -224,11 +224,13 @@ def clear(connection: sa.Connection, workspace: str, *, by_operator: bool) -> li
     return gone
 
 
-def unlisted_by_removal(connection: sa.Connection, workspace: str, user: str) -> list[Fact]:
-    """Returns the facts that go when a member is removed. Suspensions and SCIM's facts stay."""
+def unlisted_by_removal(
+    connection: sa.Connection, workspace: str, users: Collection[str]
+) -> list[Fact]:
+    """Returns the facts that go when members are removed. Suspensions and SCIM's facts stay."""
     return [
-        *(f for f in about(connection, Profile, workspace, [user]) if not f.by_scim),
-        *(f for f in about(connection, InGroup, workspace, [user]) if f.source != "scim"),
+        *(f for f in about(connection, Profile, workspace, users) if not f.by_scim),
+        *(f for f in about(connection, InGroup, workspace, users) if f.source != "scim"),
     ]
 
 

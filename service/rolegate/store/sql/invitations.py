@@ -96,15 +96,17 @@ def delete_one(connection: sa.Connection, workspace: str, invitation_id: str) ->
     return delete(connection, workspace, invitations.c.id == invitation_id)
 
 
-def delete_with_member(connection: sa.Connection, workspace: str, user: str) -> list[Invitation]:
-    """Deletes those to and from someone who is removed, so that no old link brings them back."""
-    emails = [one.email for one in directory.about(connection, Profile, workspace, [user])]
-    return delete(connection, workspace, to_or_from(user, emails))
+def delete_with_members(
+    connection: sa.Connection, workspace: str, users: Collection[str]
+) -> list[Invitation]:
+    """Deletes those to and from people who are removed, so that no old link brings them back."""
+    emails = [one.email for one in directory.about(connection, Profile, workspace, users)]
+    return delete(connection, workspace, to_or_from(users, emails))
 
 
-def to_or_from(user: str, emails: Collection[str]) -> _Where:
+def to_or_from(users: Collection[str], emails: Collection[str]) -> _Where:
     """An empty user or email matches nothing, although many rows have an empty column."""
-    users, known = [user] if user else [], [*filter(None, map(canonical_email, emails))]
+    users, known = [*filter(None, users)], [*filter(None, map(canonical_email, emails))]
     table = invitations.c
     return table.user_id.in_(users) | table.sender.in_(users) | table.email.in_(known)
 

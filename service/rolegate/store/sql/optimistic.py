@@ -53,7 +53,7 @@ async def make(database: Database, author: Author, submission: Submission) -> Ou
         write = partial(commit, author=author, submission=submission, judged=judged)
         if outcome := await database.write(write, Lock.RULES):
             return outcome
-        is_slow = len(judged.row_ids) > _FEW_RULES and not judged.edit.removes_person
+        is_slow = len(judged.row_ids) > _FEW_RULES and not judged.edit.only_removes_people
     if submission.on_behalf_of and is_slow:
         raise Conflict("the rules kept changing while this large change was judged; try again")
     return await database.write(lambda c: make_change(begin(c, author), submission), Lock.RULES)

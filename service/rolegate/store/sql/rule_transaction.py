@@ -1,5 +1,6 @@
 """The SQL behind `changes.base.Transaction`, whose docstrings say what each method promises."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import TypeVar
@@ -12,8 +13,8 @@ from rolegate.decision.partial import PartialPolicy
 from rolegate.model.callers import Caller
 from rolegate.model.catalog import Catalog
 from rolegate.model.errors import FailedPrecondition
-from rolegate.model.events import Event, InvalidRow
-from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, escaped
+from rolegate.model.events import BaseEvent, Event, InvalidRow
+from rolegate.model.names import ANY, GROUP_PREFIX, ROLE_PREFIX, escaped, is_group
 from rolegate.model.objects import ADDRESS
 from rolegate.model.people import Fact, InGroup, Profile
 from rolegate.model.problems import Problem
@@ -101,10 +102,11 @@ class RuleTransaction:
         removed: list[Event] = [*edit.removed, *(catalog.removed if catalog else ())]
         removed += (InvalidRow(workspace, row.text) for row in edit.invalid_rows)
         unlisted: list[Fact] = []
-        if edit.revoked_user:
-            removed += tables.revoke_member(connection, workspace, edit.revoked_user)
-            removed += invitations.delete_with_member(connection, workspace, edit.revoked_user)
-            unlisted = directory.unlisted_by_removal(connection, workspace, edit.revoked_user)
+        if users := sorted(edit.revoked_users):
+            for user in users:
+                removed += tables.revoke_member(connection, workspace, user)
+            removed += invitations.delete_with_members(connection, workspace, users)
+            unlisted = directory.unlisted_by_removal(connection, workspace, users)
         if edit.resets_workspace:
             removed += directory.clear(
                 connection, workspace, by_operator=edit.deletes and not caller
@@ -118,7 +120,7 @@ class RuleTransaction:
             history.record(connection, author, removed=removed)
             history.start_anew(connection, workspace)
             removed = []
-        history.record(connection, author, edit.revoked_user, added, removed, catalog_before)
+        history.write(connection, author, _drafts(edit, added, removed), catalog_before)
         directory.write(connection, author, removed=unlisted)
         if retry:
             retries.keep_outcome(connection, *retry, revision, changed)
@@ -227,6 +229,21 @@ class RuleTransaction:
     def _noted(self, rules: dict[Rule, int]) -> set[Rule]:
         self.row_ids |= rules
         return set(rules)
+
+
+def _drafts(edit: Edit, added: list[Event], removed: list[Event]) -> list[history.Draft]:
+    """Gives each user or group that a part names the entry that their own change would get."""
+    if not edit.parts:
+        return history.drafts("", added, removed)
+    # A rule that a person and their group both lose is the group's, where both can find it.
+    parts = sorted(edit.parts, key=lambda part: is_group(part.subject))
+    whose = {rule: subject for subject, own in parts for rule in (*own.added, *own.removed)}
+    events: defaultdict[str, tuple[list[Event], list[Event]]] = defaultdict(lambda: ([], []))
+    for side, some in enumerate((added, removed)):
+        for event in some:
+            subject = getattr(event, "user", "") if isinstance(event, BaseEvent) else whose[event]
+            events[subject][side].append(event)
+    return [draft for subject in sorted(events) for draft in history.drafts("", *events[subject])]
 
 
 def _about(subject: str, workspace: str) -> tuple[_Where, _Where]:

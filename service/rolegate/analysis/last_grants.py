@@ -1,0 +1,126 @@
+"""Finds what a workspace's admins can give now, and none of them could give after an edit.
+
+An admin gives only what they hold with no end, so only the operator could then give it back.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Set
+from datetime import UTC, datetime
+from functools import cache
+
+from rolegate.decision.holders import NO_HOLDER, Holder
+from rolegate.decision.policy import Policy
+from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights
+from rolegate.decision.roster import RoleEnds, role_ends
+from rolegate.decision.workspace import Workspace
+from rolegate.model.callers import Caller
+from rolegate.model.cancellation import cancellable
+from rolegate.model.catalog import Task
+from rolegate.model.names import GROUP_PREFIX
+from rolegate.model.objects import ADDRESS
+from rolegate.model.people import DirectoryLink
+from rolegate.model.rules import GroupMembership, Membership, Rule, has_ended
+
+_TASKS: tuple[Task, ...] = "members", "roles"
+
+
+def last_rights(
+    policy: Policy, before: Workspace, after: Workspace, edited: Set[str], caller: Caller | None
+) -> set[Right]:
+    """Returns the rights that nobody could give any more, at once or when their roles have ended.
+
+    `edited` are the users and groups whose lines differ. It looks at no member but the admins.
+    """
+    now = policy.at or datetime.now(UTC)
+    was, will = (_Admins(policy, workspace, now, caller) for workspace in (before, after))
+    roster = before.roster
+    touched = {*edited, *([caller.user] if caller else ())}
+    for group in edited - before.people.keys():
+        touched.update(roster.by_group.get(group.removeprefix(GROUP_PREFIX), ()))
+    admins = set[str]().union(*(roster.by_role.get(role, ()) for role in was.roles | will.roles))
+    losers = touched if before.definitions.same_as(after.definitions) else admins | touched
+
+    lost: set[Right] = set()
+    for until in (now, FOREVER):
+        rights = set(was.givable(losers, until).ends) - lost
+        for people in (losers, admins - losers):  # most edits leave the losers all that they gave
+            rights = rights and will.cannot_give(rights, people, until)
+        lost |= rights
+    return lost
+
+
+class _Admins:
+    """Pools what several admins can give. `AdminRights` would take too long for each of them."""
+
+    def __init__(
+        self, policy: Policy, workspace: Workspace, now: datetime, caller: Caller | None
+    ) -> None:
+        self._directory, self._caller = policy.directory, caller
+        self._state = state = WorkspaceRights(policy.catalog, workspace, now)
+        needs = policy.catalog.admin.permissions
+        self._roles_for = {
+            task: {r for r in workspace.roles() if needs.get(task) in state.permissions((r,))}
+            for task in _TASKS
+        }
+        self.roles = set[str]().union(*self._roles_for.values())
+        self._tasks = cache(self._tasks_of)  # many people have the same roles
+
+    def givable(self, people: Iterable[str], until: datetime, user: str = "") -> Rights:
+        """Returns what those of the people who stay admins `until` then hold with no end."""
+        lines: dict[bool, set[Rule]] = {True: set(), False: set()}  # by "may grant addresses"
+        here = self._state.workspace
+        for person in cancellable(people):
+            holder = self._holder(person)
+            tasks = self._tasks(role_ends(holder, here.groups), until)
+            if tasks and not self._directory.suspension(here.name, person):
+                lines["members" in tasks].update(_lasting(holder, here.name))
+        rights = Rights(self._state.catalog, self._state.now, user)
+        for with_addresses, some in lines.items():
+            for right, end in self._state.rights(some).ends.items():
+                if end == FOREVER and (with_addresses or right.kind != ADDRESS):
+                    rights.add(right, end)
+        return rights
+
+    def cannot_give(
+        self, rights: Set[Right], people: Collection[str], until: datetime
+    ) -> set[Right]:
+        pooled = self.givable(people, until)
+        left = {right for right in cancellable(rights) if not pooled.until(right)}
+        # "/home/{user}/**" lets kim give "/home/kim/a" too, which the pool cannot know.
+        patterns = "\n".join(right.name for right in left if right.kind not in ("", ADDRESS))
+        for user in (user for user in cancellable(people) if user in patterns):
+            own = self.givable([user], until, user)
+            left -= {right for right in left if user in right.name and own.until(right)}
+        return left
+
+    def _tasks_of(self, ends: RoleEnds, until: datetime) -> list[Task]:
+        if all(end for _, end in ends):  # their grants end with their membership
+            return []
+        held = {role for role, end in ends if end is None or end > until}
+        return [task for task, roles in self._roles_for.items() if not roles.isdisjoint(held)]
+
+    def _holder(self, user: str) -> Holder:
+        """Adds the groups that their sign-in asserts, which have no end while they are an admin."""
+        here, now = self._state.workspace, self._state.now
+        own = here.people.get(user, NO_HOLDER)
+        groups = [
+            link.group
+            for link in own.links
+            if isinstance(link, DirectoryLink) and not has_ended(link, now)
+            if link.source == "sign_in"
+        ]
+        if self._caller and self._caller.user == user:
+            groups += self._caller.groups
+        if not groups:
+            return own
+        asserted = self._directory.assertable(here.name, groups)
+        links = (GroupMembership(user, group, here.name) for group in asserted)
+        return Holder(own.roles, (*own.links, *links), own.granted)
+
+
+def _lasting(holder: Holder, workspace: str) -> Iterator[Rule]:
+    """Yields the lines that have no end, without their user so that equal ones count once."""
+    yield from (Membership("", role, workspace) for role in holder.roles)
+    for link in holder.links:
+        if isinstance(link, GroupMembership) and link.until is None:
+            yield GroupMembership("", link.group, workspace)
+    yield from holder.grants("", workspace)

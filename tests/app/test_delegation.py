@@ -51,6 +51,8 @@ def any_request(method, workspace):
     fields["workspace"] = workspace
     if method == "GetReach":  # anyone may ask about themselves
         return fields | {"user": "mina"}
+    if method == "ChangeMembers":
+        return fields | {"changes": [{"remove_member": {"user": u}} for u in ("vera", "mina")]}
     if method == "PreviewChange":
         return fields | {"remove_member": {"workspace": workspace, "user": "vera"}}
     fields |= {"roles": [{"name": "Viewer"}]} if method == "CreateInvitation" else {}

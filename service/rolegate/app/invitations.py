@@ -7,22 +7,18 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from rolegate.app import messages
-from rolegate.app.admin.changes import Changes, read_grant, read_retry
+from rolegate.app.admin.changes import Changes, read_grant, read_leave, read_retry
 from rolegate.app.admin.gate import Gate, read_delegate
 from rolegate.app.admin.suspensions import require_store
 from rolegate.app.context import CallContext
 from rolegate.app.messages import object_message, time_message
 from rolegate.app.paging import Page
 from rolegate.changes.base import Submission
-from rolegate.changes.members import Leave
-from rolegate.decision import refusals
-from rolegate.decision.approvers import is_person
 from rolegate.decision.authorize import authorize
 from rolegate.decision.member import Member
 from rolegate.decision.partial import PolicyView
 from rolegate.model import expiry, names
 from rolegate.model.callers import Caller
-from rolegate.model.decision import Refused
 from rolegate.model.errors import Malformed
 from rolegate.model.invitations import (
     LONGEST_LIFE,
@@ -106,15 +102,13 @@ class Invitations:
     async def LeaveWorkspace(
         self, request: pb.LeaveWorkspaceRequest, context: CallContext
     ) -> pb.LeaveWorkspaceResponse:
-        database, workspace = self._require_database(request), names.workspace(request.workspace)
-        if (caller := read_delegate(request)) is None:
-            raise Malformed("on_behalf_of must name the person who leaves")
-        if not is_person(caller):
-            raise Refused(refusals.ONLY_A_PERSON_LEAVES)
+        database, caller = self._require_database(request), read_delegate(request)
+        leave = read_leave(request, caller)
+        assert caller
         # Read this first. Leaving deletes the groups of their last sign-in, but the next has them.
         policy, _ = await self._gate.authorize(request, context, None, ())
-        remaining = _groups_with_roles(policy, caller, workspace)
-        leaving = Submission(Leave(workspace, caller.user), caller)
+        remaining = _groups_with_roles(policy, caller, leave.workspace)
+        leaving = Submission(leave, caller)
         outcome = await optimistic.make(database, context.author(request), leaving)
         return pb.LeaveWorkspaceResponse(
             revision=outcome.revision, changed=outcome.changed, remaining_groups=remaining

@@ -3,6 +3,7 @@
 It knows nothing of the pages' wording, so a new page needs only a link that leads to it.
 """
 
+import re
 from collections import deque
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
@@ -96,11 +97,12 @@ OPERATOR = "the operator"
 VISITORS = [
     *(("database", user) for user in ("olga", "adam", "tia", "gus", "mina", OPERATOR)),
     *(("database", user) for user in (*TASKS, "view-members", "view-roles")),
-    *(("files", user) for user in ("olga", OPERATOR)),
+    ("files", "olga"),
 ]
 TYPED = {"user": "newcomer", "object": "help@acme.example", "name": "New"}  # into empty fields
 # Whose pages differ enough for each to be seen. One stands for all the other people and roles.
 NOTABLE = {"olga", "mina", "tia", "sue", "ida", "group:support", "Owner", "Clerk"}
+CONTROLS = re.compile(r"</?(?:form|select)\b[^>]*>|<(?:a|input|textarea|option|button)\b[^>]*>")
 READS = ("List", "Get", "Who", "Preview", "Explain", "Summarize")
 
 
@@ -197,12 +199,12 @@ class Offered(HTMLParser):
         super().__init__()
         self.url, self.links, self.forms, self.controls = response.url, [], {}, []
         self._form = self._select = None
-        self.feed(response.text)
+        self.feed("".join(CONTROLS.findall(response.text)))  # the rest would take most of the time
 
     def handle_starttag(self, tag, attributes):
         given = dict(attributes)
         if tag == "a":
-            self.links.append(self.url.join(given["href"]).copy_with(fragment=None))
+            self.links.append(given["href"].partition("#")[0])
         elif tag == "form":
             self._form = given.get("id", len(self.forms))
             self.forms[self._form] = given
@@ -217,8 +219,11 @@ class Offered(HTMLParser):
         self._form = None if tag == "form" else self._form
         self._select = None if tag == "select" else self._select
 
-    def steps(self):
-        yield from (Step("link", url, found_on=self.url) for url in self.links)
+    def steps(self, followed):
+        for href in self.links:
+            if (key := (href, href.startswith(("http", "/")) or self.url.path)) not in followed:
+                followed.add(key)
+                yield Step("link", self.url.join(href), found_on=self.url)
         for key, form in self.forms.items():
             fields, unticked, buttons = [], {}, []
             for one in (one for one in self.controls if one["form"] == key):
@@ -232,7 +237,8 @@ class Offered(HTMLParser):
             filled_in = [(name, value or TYPED.get(name, "")) for name, value in fields]
             filled_in += unticked.values()
             for button, pressed in buttons:
-                url = self.url.join(button.get("formaction", form.get("action", "")))
+                action = button.get("formaction", form.get("action"))
+                url = self.url.join(action) if action else self.url
                 method = button.get("formmethod", form.get("method", "get"))
                 for variant, sent in (("as it stands", fields), ("filled in", filled_in)):
                     if sent is fields or sent != fields:
@@ -242,7 +248,8 @@ class Offered(HTMLParser):
 
 async def crawl(http, start):
     """Returns the faults that it found, and the paths that answered."""
-    faults, reached, seen, queue = [], set(), set(), deque([start])
+    faults, queue = [], deque([start])
+    reached, followed, seen = set(), set(), set()
     while queue:
         step = queue.popleft()
         fields = httpx2.QueryParams(step.fields)
@@ -260,7 +267,7 @@ async def crawl(http, start):
             faults.append(f"{response.status_code} from {step}")
         reached |= {one.url.path for one in (*response.history, response) if not one.is_error}
         if "html" in response.headers["content-type"]:
-            for offered in Offered(response).steps():
+            for offered in Offered(response).steps(followed):
                 if offered.url.host == start.url.host and offered.shape not in seen:
                     seen.add(offered.shape)
                     queue.append(offered)

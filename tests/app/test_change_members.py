@@ -185,6 +185,12 @@ class TestInAnEngine:
         assert "bill" not in str(history(client))
         assert history(client, user="zoe") == [entry]
 
+    def test_a_forgotten_end_does_not_outlast_a_given_one(self, client):
+        timed = {"timed_roles": [{"role": "Viewer", "expire_time": in_days(3)}]}
+        with fails("FAILED_PRECONDITION", "another of them has an end"):
+            change(client, role("kim", **timed), join("kim", "admins"))
+        assert change(client, role("mina", "Member", **timed), join("mina", "admins")).changed
+
     def test_an_admin_is_told_when_their_last_role_ends(self, client):
         end = in_days(3).replace(microsecond=0)
         change(client, role("kim", timed_roles=[{"role": "Admin", "expire_time": end}]))

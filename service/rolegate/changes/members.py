@@ -50,8 +50,8 @@ class SetMember(Change):
                 return _last_if_to_come(what, same)
             ends = {_last(r.until for r in replaced if r.role == line.role) for line in replaced}
             if len(ends) > 1:
-                raise _needs_an_end(what, "the roles that it replaces do not all end together")
-            return _last_if_to_come(what, ends or _role_ends(stored, holdings))
+                raise needs_an_end(what, "the roles that it replaces do not all end together")
+            return _last_if_to_come(what, ends or role_ends(stored, holdings))
 
         ends = {role: _stated(end) for role, end in self.roles.items() if end != KEEP}
         ends |= {role: kept_end(role) for role in self.roles if role not in ends}
@@ -67,11 +67,7 @@ class RemoveMember(Change):
     user: str
 
     def edit(self, stored: StoredRules) -> Edit:
-        with_groups = stored.rules_for(Selection({self.workspace: {self.user}}))
-        removed = {rule for rule in with_groups if user_of(rule) == self.user}
-        if is_group(self.user):
-            removed |= stored.links_to([self.user], self.workspace)
-        return Edit(removed=removed, revoked_users={self.user})
+        return removals(stored, self.workspace, {self.user})[self.user]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +125,7 @@ class AddGroupMember(Change):
         holdings = stored.holdings_of(self.user, self.workspace)
         old = _places_in(self.group, holdings)
         if self.end == KEEP:
-            ends = [line.until for line in old] or _role_ends(stored, holdings)
+            ends = [line.until for line in old] or role_ends(stored, holdings)
             end = _last_if_to_come(f"their place in {quoted(self.group)}", ends)
         else:
             end = _stated(self.end)
@@ -172,6 +168,19 @@ class SetGrant(Change):
         return Edit.replacing(stored.grants_of(*whose, self.pattern, canonical), new)
 
 
+def removals(stored: StoredRules, workspace: str, subjects: Set[str]) -> dict[str, Edit]:
+    """Returns the edit that removes each user or group. It reads all of their rules at once."""
+    removed: dict[str, set[Rule]] = {subject: set() for subject in subjects}
+    for rule in stored.rules_for(Selection({workspace: {*subjects}})):
+        if user_of(rule) in removed:  # the rest are the rules of their groups
+            removed[user_of(rule)].add(rule)
+    if groups := [*filter(is_group, subjects)]:
+        for link in stored.links_to(groups, workspace):
+            if isinstance(link, GroupMembership):
+                removed[GROUP_PREFIX + link.group].add(link)
+    return {subject: Edit(removed=own, revoked_users={subject}) for subject, own in removed.items()}
+
+
 def canonical_pattern(stored: StoredRules, kind: str, pattern: str) -> str:
     """Raises Malformed. An address is canonical already, since it needs no catalog to be read."""
     if kind == ADDRESS:
@@ -188,7 +197,7 @@ def _places_in(group: str, holdings: Set[Holding]) -> set[GroupMembership]:
     return {line for line in holdings if isinstance(line, GroupMembership) and line.group == group}
 
 
-def _role_ends(stored: StoredRules, holdings: Iterable[Holding]) -> list[datetime | None]:
+def role_ends(stored: StoredRules, holdings: Iterable[Holding]) -> list[datetime | None]:
     """Returns the end of each role that some lines give or gave, directly or through a group."""
     ends: list[datetime | None] = []
     for line in holdings:
@@ -213,11 +222,11 @@ def _last(ends: Iterable[datetime | None]) -> datetime | None:
 
 def _last_if_to_come(what: str, ends: Iterable[datetime | None]) -> datetime | None:
     if (end := _last(ends)) and end <= datetime.now(UTC):
-        raise _needs_an_end(what, f"the one that it would keep passed on {end:%Y-%m-%d}")
+        raise needs_an_end(what, f"the one that it would keep passed on {end:%Y-%m-%d}")
     return end
 
 
-def _needs_an_end(what: str, why: str) -> FailedPrecondition:
+def needs_an_end(what: str, why: str) -> FailedPrecondition:
     return FailedPrecondition(
         f"say when {what} ends, since {why}; give an end (--expires-in), or none (--permanent)",
         plain=f"say when {what} ends, or that it has no end, since {why}",

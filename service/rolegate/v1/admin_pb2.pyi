@@ -781,7 +781,8 @@ class ChangeMembersRequest(_message.Message):
     the same thing differently are INVALID_ARGUMENT, as is removing someone whom another
     changes. If the caller would lose a permission, only one change may take anything
     from them or their groups, and nobody may join a group that it changes; more is
-    FAILED_PRECONDITION.
+    FAILED_PRECONDITION. So is leaving out a newcomer's end in one change, and giving one
+    in another.
 
     An error names the user or group whom it concerns, and the history gets an entry for
     each. A list of one change fails and is recorded exactly as that change's own RPC is.

@@ -185,6 +185,16 @@ class TestInAnEngine:
         assert "bill" not in str(history(client))
         assert history(client, user="zoe") == [entry]
 
+    def test_only_those_who_end_up_with_no_role_have_their_keys_held(self, client):
+        keys = [new_key(client, user) for user in ("mina", "vera")]
+        no_role = [role(user, allow_no_roles=True) for user in ("mina", "vera")]
+        change(client, *no_role, join("vera", "admins"))
+        change(client, role("mina", "Member"), role("zoe", "Member"), by="olga")
+        assert [verdict(client, key, tool="pay") for key in keys] == [
+            "invalid_token",
+            "missing_permission",
+        ]
+
     def test_a_forgotten_end_does_not_outlast_a_given_one(self, client):
         timed = {"timed_roles": [{"role": "Viewer", "expire_time": in_days(3)}]}
         with fails("FAILED_PRECONDITION", "another of them has an end"):

@@ -3,6 +3,7 @@
 An admin gives only what they hold with no end, so only the operator could then give it back.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
 from datetime import UTC, datetime
 from functools import cache
@@ -28,21 +29,25 @@ def last_rights(
 ) -> set[Right]:
     """Returns the rights that nobody could give any more, at once or when their roles have ended.
 
-    `edited` are the users and groups whose lines differ. It looks at no member but the admins.
+    `edited` are the users and groups whose lines differ. Of the others, it reads only the admins.
     """
     now = policy.at or datetime.now(UTC)
     was, will = (_Admins(policy, workspace, now, caller) for workspace in (before, after))
     roster = before.roster
-    touched = {*edited, *([caller.user] if caller else ())}
+    admins = set[str]().union(*(roster.by_role.get(role, ()) for role in was.roles | will.roles))
+    touched = set(edited)
     for group in edited - before.people.keys():
         touched.update(roster.by_group.get(group.removeprefix(GROUP_PREFIX), ()))
-    admins = set[str]().union(*(roster.by_role.get(role, ()) for role in was.roles | will.roles))
-    losers = touched if before.definitions.same_as(after.definitions) else admins | touched
+    if caller and caller.groups:  # the roster knows nothing of asserted groups
+        admins.add(caller.user)
+        touched.add(caller.user)
+    losers = admins & touched if before.definitions.same_as(after.definitions) else admins
 
     lost: set[Right] = set()
     for until in (now, FOREVER):
-        rights = set(was.givable(losers, until).ends) - lost
-        for people in (losers, admins - losers):  # most edits leave the losers all that they gave
+        rights = was.givable(losers, until).ends.keys() - lost
+        # Most edits leave the losers all that they could give. The last are any new admins.
+        for people in (losers, admins - losers, touched - admins):
             rights = rights and will.cannot_give(rights, people, until)
         lost |= rights
     return lost
@@ -63,22 +68,18 @@ class _Admins:
         }
         self.roles = set[str]().union(*self._roles_for.values())
         self._tasks = cache(self._tasks_of)  # many people have the same roles
+        self._pool = cache(self._pool_of)  # most admins stay so for good
 
     def givable(self, people: Iterable[str], until: datetime, user: str = "") -> Rights:
         """Returns what those of the people who stay admins `until` then hold with no end."""
-        lines: dict[bool, set[Rule]] = {True: set(), False: set()}  # by "may grant addresses"
         here = self._state.workspace
-        for person in cancellable(people):
-            holder = self._holder(person)
-            tasks = self._tasks(role_ends(holder, here.groups), until)
-            if tasks and not self._directory.suspension(here.name, person):
-                lines["members" in tasks].update(_lasting(holder, here.name))
-        rights = Rights(self._state.catalog, self._state.now, user)
-        for with_addresses, some in lines.items():
-            for right, end in self._state.rights(some).ends.items():
-                if end == FOREVER and (with_addresses or right.kind != ADDRESS):
-                    rights.add(right, end)
-        return rights
+        admins = frozenset(
+            (person, "members" in tasks)
+            for person in cancellable(people)
+            if (tasks := self._tasks(role_ends(self._holder(person), here.groups), until))
+            if not self._directory.suspension(here.name, person)
+        )
+        return self._pool(admins, user)
 
     def cannot_give(
         self, rights: Set[Right], people: Collection[str], until: datetime
@@ -91,6 +92,18 @@ class _Admins:
             own = self.givable([user], until, user)
             left -= {right for right in left if user in right.name and own.until(right)}
         return left
+
+    def _pool_of(self, admins: Iterable[tuple[str, bool]], user: str) -> Rights:
+        """Each admin comes with whether they may grant addresses, which no role can have."""
+        state, lines = self._state, defaultdict[bool, set[Rule]](set)
+        for person, with_addresses in cancellable(admins):
+            lines[with_addresses].update(_lasting(self._holder(person), state.workspace.name))
+        rights = Rights(state.catalog, state.now, user)
+        for with_addresses, some in lines.items():
+            for right, end in state.rights(some).ends.items():
+                if end == FOREVER and (with_addresses or right.kind != ADDRESS):
+                    rights.add(right, end)
+        return rights
 
     def _tasks_of(self, ends: RoleEnds, until: datetime) -> list[Task]:
         if all(end for _, end in ends):  # their grants end with their membership

@@ -130,6 +130,7 @@ def _previews(d, c):
     file = {"kind": "file", "object": "/new/**", "access": "ACCESS_READ"}
     billing, one = {"roles": ["Billing"]}, {"user": c.someone}
     team, everyone, archive = ({"user": f"group:{g}"} for g in ("team-0001", "everyone", "archive"))
+    several = [{"set_member": {"user": person, **billing}} for person in c.people[1:101]]
     granted, clerk = {"user": WIDE, "kind": "file", "object": c.files[0]}, {"name": "Clerk"}
     for title, field, change in (
         ("a person's role", "set_member", one | billing),
@@ -144,6 +145,7 @@ def _previews(d, c):
         ("a grant to a person", "grant_object", one | file),
         ("a grant to everyone's group", "grant_object", everyone | file),
         ("revoking one of many grants", "revoke_object", granted),
+        ("100 people's roles", "change_members", {"changes": several}),
         ("a new role", "create_role", {"name": "New", "permissions": ["bill"]}),
         ("a quarter of the people's role", "update_role", clerk | {"permissions": ["bill"]}),
         ("deleting that role", "delete_role", clerk | {"move_members_to": "Member"}),

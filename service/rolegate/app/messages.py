@@ -78,7 +78,8 @@ def scopes_of(scopes: Collection[str]) -> frozenset[str]:
 def read_allowlist(allowlist: common_pb2.AddressAllowlist) -> dict[str, str]:
     """Maps each item, as it was sent, to its canonical pattern."""
     if len(allowlist.addresses) > limits.ADDRESSES:
-        raise Malformed(f"the allowlist is over the limit of {limits.ADDRESSES} addresses")
+        limit = f"over the limit of {limits.ADDRESSES} addresses"
+        raise Malformed(f"the allowlist is {limit}", plain=f"that list is {limit}")
     return {sent: pattern(sent) for sent in allowlist.addresses}
 
 

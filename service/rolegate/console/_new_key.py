@@ -75,7 +75,7 @@ class NewKeyForm:
         except RolegateError as error:
             if error.code not in _FORM_ERRORS and error.reason != "TOO_MANY_KEYS":
                 raise
-            why = _words.sentence(str(error))
+            why = _words.sentence(error)
             if error.reason == "REQUEST_ID_REUSED" or error.code is StatusCode.NOT_FOUND:
                 why = "This form has made a key before. Send it again to make another."
             return await self.show(form, FormError(why))

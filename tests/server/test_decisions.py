@@ -91,6 +91,7 @@ def test_every_worker_and_replica_adds_to_one_list_with_rules_in_files(serve, da
         workspace="acme",
         user="mina",
         key_id=key.key.id,
+        credential_name="k",
         kind=policy_pb2.KIND_TOOL,
         tool="send",
         code="address_not_granted",

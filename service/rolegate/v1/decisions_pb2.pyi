@@ -41,6 +41,8 @@ class ListDecisionsRequest(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
     INCLUDE_FORMER_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
@@ -64,6 +66,11 @@ class ListDecisionsRequest(_message.Message):
     """Also lists the calls that named `workspace` before the present workspace of
     that name was created. It cannot be used with `on_behalf_of`.
     """
+    search: _builtins.str
+    """Only the calls that hold this text, in any letter case: in the tool, in the
+    user's id, display name or email, in the app's id, or in `credential_name`. A
+    key's id matches only in full. It needs `workspace`.
+    """
     page_size: _builtins.int
     """The most items to return. The default is 100, and the limit is 1,000."""
     page_token: _builtins.str
@@ -75,6 +82,10 @@ class ListDecisionsRequest(_message.Message):
     @_builtins.property
     def until(self) -> _timestamp_pb2.Timestamp:
         """Only before this time."""
+
+    @_builtins.property
+    def refusal(self) -> Global___RefusalFilter:
+        """Only the calls that a CommonRefusal counts."""
 
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
@@ -95,17 +106,45 @@ class ListDecisionsRequest(_message.Message):
         until: _timestamp_pb2.Timestamp | None = ...,
         call_id: _builtins.str = ...,
         include_former: _builtins.bool = ...,
+        search: _builtins.str = ...,
+        refusal: Global___RefusalFilter | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "since", b"since", "until", b"until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "refusal", b"refusal", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "call_id", b"call_id", "include_former", b"include_former", "key_id", b"key_id", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "refused", b"refused", "since", b"since", "tool", b"tool", "until", b"until", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "call_id", b"call_id", "include_former", b"include_former", "key_id", b"key_id", "on_behalf_of", b"on_behalf_of", "page_size", b"page_size", "page_token", b"page_token", "refusal", b"refusal", "refused", b"refused", "search", b"search", "since", b"since", "tool", b"tool", "until", b"until", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListDecisionsRequest: _TypeAlias = ListDecisionsRequest  # noqa: Y015
+
+@_typing.final
+class RefusalFilter(_message.Message):
+    """The refusals of one tool with one code, both exactly as a LoggedDecision has them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    TOOL_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    """Required."""
+    tool: _builtins.str
+    """If it is empty, only the calls that named no tool."""
+    def __init__(
+        self,
+        *,
+        code: _builtins.str = ...,
+        tool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RefusalFilter: _TypeAlias = RefusalFilter  # noqa: Y015
 
 @_typing.final
 class ListDecisionsResponse(_message.Message):
@@ -169,6 +208,7 @@ class LoggedDecision(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     KEY_ID_FIELD_NUMBER: _builtins.int
     APP_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_NAME_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     TOOL_FIELD_NUMBER: _builtins.int
     ALLOWED_FIELD_NUMBER: _builtins.int
@@ -194,6 +234,11 @@ class LoggedDecision(_message.Message):
     """The key that was used."""
     app: _builtins.str
     """The app that was used."""
+    credential_name: _builtins.str
+    """The latest name that the workspace knows for that key or app, even if it has
+    been revoked. The owner names a key, but an app names itself, so show its id too.
+    It is empty if the owner was erased, or if the history no longer has the name.
+    """
     kind: _policy_pb2.Kind.ValueType
     """Whether `tool` names a tool, a prompt or a resource."""
     tool: _builtins.str
@@ -254,6 +299,7 @@ class LoggedDecision(_message.Message):
         profile: _common_pb2.Profile | None = ...,
         key_id: _builtins.str = ...,
         app: _builtins.str = ...,
+        credential_name: _builtins.str = ...,
         kind: _policy_pb2.Kind.ValueType = ...,
         tool: _builtins.str = ...,
         allowed: _builtins.bool = ...,
@@ -271,7 +317,7 @@ class LoggedDecision(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "allowed", b"allowed", "app", b"app", "argument", b"argument", "audit_only", b"audit_only", "call_id", b"call_id", "code", b"code", "confirmed", b"confirmed", "key_id", b"key_id", "kind", b"kind", "object", b"object", "object_kind", b"object_kind", "objects", b"objects", "objects_omitted", b"objects_omitted", "profile", b"profile", "revision", b"revision", "time", b"time", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "allowed", b"allowed", "app", b"app", "argument", b"argument", "audit_only", b"audit_only", "call_id", b"call_id", "code", b"code", "confirmed", b"confirmed", "credential_name", b"credential_name", "key_id", b"key_id", "kind", b"kind", "object", b"object", "object_kind", b"object_kind", "objects", b"objects", "objects_omitted", b"objects_omitted", "profile", b"profile", "revision", b"revision", "time", b"time", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -323,6 +369,10 @@ class SummarizeDecisionsRequest(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
     INTERVAL_COUNT_FIELD_NUMBER: _builtins.int
+    APP_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Required."""
@@ -334,9 +384,19 @@ class SummarizeDecisionsRequest(_message.Message):
     """Required. How long each interval is."""
     interval_count: _builtins.int
     """Required. How many intervals, at most 1,000."""
+    app: _builtins.str
+    """Only this app."""
+    key_id: _builtins.str
+    """Only this key, by its id."""
+    search: _builtins.str
+    """As in ListDecisionsRequest."""
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp:
         """Required. Where the first interval starts."""
+
+    @_builtins.property
+    def refusal(self) -> Global___RefusalFilter:
+        """As in ListDecisionsRequest."""
 
     @_builtins.property
     def on_behalf_of(self) -> _policy_pb2.Caller:
@@ -353,11 +413,15 @@ class SummarizeDecisionsRequest(_message.Message):
         since: _timestamp_pb2.Timestamp | None = ...,
         interval_seconds: _builtins.int = ...,
         interval_count: _builtins.int = ...,
+        app: _builtins.str = ...,
+        key_id: _builtins.str = ...,
+        search: _builtins.str = ...,
+        refusal: Global___RefusalFilter | None = ...,
         on_behalf_of: _policy_pb2.Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "since", b"since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "refusal", b"refusal", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["interval_count", b"interval_count", "interval_seconds", b"interval_seconds", "on_behalf_of", b"on_behalf_of", "since", b"since", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app", b"app", "interval_count", b"interval_count", "interval_seconds", b"interval_seconds", "key_id", b"key_id", "on_behalf_of", b"on_behalf_of", "refusal", b"refusal", "search", b"search", "since", b"since", "tool", b"tool", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,10 +4,11 @@ import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
-from typing import TypeVar
+from itertools import takewhile
+from typing import Any, TypeVar
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -19,22 +20,25 @@ from rolegate.app.logs.common import logged_name, masked
 from rolegate.app.logs.database_log import DatabaseLog
 from rolegate.app.messages import ACCESS_NUMBERS, KIND_NUMBERS
 from rolegate.app.monitor import Monitor
-from rolegate.app.paging import BAD_TOKEN, Page
-from rolegate.model import events, names
+from rolegate.app.paging import BadPageToken, Page
+from rolegate.model import events, limits, names, plain_events
 from rolegate.model.errors import FailedPrecondition, Malformed
 from rolegate.model.objects import ADDRESS
-from rolegate.store.sql import decision_reader, history
+from rolegate.store.sql import decision_reader, history, history_search
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decision_reader import Answer, Calls, LoggedCall, Position, Search
 from rolegate.store.sql.decisions import ALLOWED, Gap, storable
+from rolegate.store.sql.history_search import Described, Query
 from rolegate.v1 import admin_pb2
 from rolegate.v1 import decisions_pb2 as pb
 
 _T = TypeVar("_T")
+_AboutDecisions = pb.ListDecisionsRequest | pb.SummarizeDecisionsRequest
 
 _NOT_KEPT = "no decisions are kept; serve with --decision-log database to keep them"
 _END_OF_TIME = 10**18
 _MOST_INTERVALS, _MOST_PROBLEMS = 1000, 1000
+_LONGEST_LOGGED = limits.NAME * len(r"\udfff")  # a name with every character escaped
 _TOKEN = re.compile(r"([0-9]{1,18}) ([0-9]{1,18})").fullmatch
 
 
@@ -51,20 +55,40 @@ class Reports:
         workspace = request.workspace and names.workspace_or_any(request.workspace)
         user, page = request.user and names.user(request.user), Page(request)
         if page.after and not (page.after.isdecimal() and len(page.after) <= 18):
-            raise Malformed(BAD_TOKEN)
+            raise BadPageToken
         before = int(page.after) if page.after else None
-        delegated = request.HasField("on_behalf_of")
+        since = _read_time(request.since, "since")
+        text, delegated = _read_text(request), request.HasField("on_behalf_of")
+        words = partial(events.words, redacted=delegated)
+        if request.plain_words:
+            labels = (await self._gate.policy(request, context, "audit")).catalog.permissions
+            words = partial(plain_events.words, labels=labels, redacted=delegated)
 
-        def first_page(entries: Iterator[history.Entry]) -> admin_pb2.ListHistoryResponse:
-            later = (_entry_message(entry, delegated) for entry in entries)
+        def message(one: Described) -> admin_pb2.HistoryEntry:
+            subjects = one if request.with_subjects else None
+            return _entry_message(one.entry, words, delegated, subjects)
+
+        def first_page(connection: Any) -> admin_pb2.ListHistoryResponse:
+            every = history.read(connection, workspace, user, before, request.include_former)
+            entries = takewhile(lambda entry: round(entry.time.timestamp() * 10**6) >= since, every)
+            later: Iterable[admin_pb2.HistoryEntry]
+            horizon = None
+            if text:
+                query = Query(workspace, text, words, hides_operators=delegated)
+                matches, horizon = history_search.search(connection, entries, query, page.fetch)
+                later = map(message, matches)
+            elif request.with_subjects:
+                later = map(message, history_search.describe(connection, entries))
+            else:
+                later = (_entry_message(entry, words, delegated) for entry in entries)
             found, token = page.fill(later, lambda entry: str(entry.id))
+            token = token or (page.token(str(horizon)) if horizon else "")
             return admin_pb2.ListHistoryResponse(entries=found, next_page_token=token)
 
         async def read() -> admin_pb2.ListHistoryResponse:
             if self._database is None:
                 return admin_pb2.ListHistoryResponse()
-            former = request.include_former
-            return await history.read(self._database, first_page, workspace, user, before, former)
+            return await self._database.read(first_page)
 
         return await self._gate.read(request, context, "audit", read)
 
@@ -113,14 +137,8 @@ class Reports:
         if not 1 <= request.interval_count <= _MOST_INTERVALS:
             raise Malformed(f"interval_count must be from 1 to {_MOST_INTERVALS:,}")
         since, interval = _read_time(request.since, "since"), request.interval_seconds * 10**6
-        search = Search(
-            since=since,
-            before=Position(since + interval * request.interval_count),
-            workspace=names.workspace(request.workspace),
-            user_id=request.user and names.user(request.user),
-            name=_as_logged(request.tool),
-            delegated=request.HasField("on_behalf_of"),
-        )
+        names.workspace(request.workspace)  # it is required here
+        search = _read_filters(request, since, Position(since + interval * request.interval_count))
         if self._own_log:
             await self._own_log.flush()
         query = partial(decision_reader.summarize, search=search, interval=interval)
@@ -140,7 +158,7 @@ class Reports:
 
     async def _read(
         self,
-        request: pb.ListDecisionsRequest | pb.SummarizeDecisionsRequest,
+        request: _AboutDecisions,
         context: CallContext,
         query: Callable[[Database], Awaitable[Answer[_T]]],
     ) -> Answer[_T]:
@@ -155,9 +173,14 @@ class Reports:
         return answer
 
 
-def _entry_message(entry: history.Entry, delegated: bool) -> admin_pb2.HistoryEntry:
+def _entry_message(
+    entry: history.Entry,
+    words: Callable[[events.Event], str],
+    delegated: bool,
+    described: Described | None = None,
+) -> admin_pb2.HistoryEntry:
     """A workspace's admins are not shown who applied a policy, or an app's whole allowlist."""
-    return admin_pb2.HistoryEntry(
+    message = admin_pb2.HistoryEntry(
         id=entry.id,
         time=messages.time_message(entry.time),
         revision=entry.revision,
@@ -166,14 +189,21 @@ def _entry_message(entry: history.Entry, delegated: bool) -> admin_pb2.HistoryEn
         action=entry.action,
         workspace=entry.workspace,
         user=entry.user,
-        added=(events.words(event, redacted=delegated) for event in entry.added),
-        removed=(events.words(event, redacted=delegated) for event in entry.removed),
+        added=map(words, entry.added),
+        removed=map(words, entry.removed),
         added_types=map(events.type_name, entry.added),
         removed_types=map(events.type_name, entry.removed),
         on_behalf=entry.on_behalf,
         actor_key_id=entry.actor_key_id,
         actor_app=entry.actor_app,
     )
+    if described:
+        message.actor_credential_name = described.actor.credential_name
+        for subject in described.added:
+            message.added_subjects.add(**subject._asdict())
+        for subject in described.removed:
+            message.removed_subjects.add(**subject._asdict())
+    return message
 
 
 def _read_search(request: pb.ListDecisionsRequest, page: Page) -> Search:
@@ -184,8 +214,24 @@ def _read_search(request: pb.ListDecisionsRequest, page: Page) -> Search:
     before = Position(until)
     if page.after:
         if not (token := _TOKEN(page.after)):
-            raise Malformed(BAD_TOKEN)
+            raise BadPageToken
         before = min(before, Position(int(token[1]), int(token[2])))
+    return replace(
+        _read_filters(request, since, before),
+        call_id=request.call_id and messages.call_id_of(request.call_id),
+        refused=request.refused or request.HasField("refusal"),
+        include_former=request.include_former,
+    )
+
+
+def _read_filters(request: _AboutDecisions, since: int, before: Position) -> Search:
+    refusal = None
+    if request.HasField("refusal"):
+        if len(request.refusal.tool) > _LONGEST_LOGGED:
+            raise Malformed(f"refusal.tool is over the limit of {_LONGEST_LOGGED:,} characters")
+        if (code := names.name(request.refusal.code, "refusal.code")) == ALLOWED:
+            raise Malformed(f'refusal.code may not be "{ALLOWED}"')
+        refusal = code, storable(request.refusal.tool)
     return Search(
         since=since,
         before=before,
@@ -194,11 +240,16 @@ def _read_search(request: pb.ListDecisionsRequest, page: Page) -> Search:
         key_id=request.key_id and names.name(request.key_id, "key_id"),
         app=request.app and names.name(request.app, "app"),
         name=_as_logged(request.tool),
-        call_id=request.call_id and messages.call_id_of(request.call_id),
-        refused=request.refused,
-        include_former=request.include_former,
+        refusal=refusal,
+        text=_read_text(request),
         delegated=request.HasField("on_behalf_of"),
     )
+
+
+def _read_text(request: _AboutDecisions | admin_pb2.ListHistoryRequest) -> str:
+    if request.search and not request.workspace:
+        raise Malformed("search needs a workspace, since each has its own names")
+    return names.label(request.search, "search")
 
 
 def _as_logged(tool: str) -> str:
@@ -245,6 +296,7 @@ def _call_message(call: LoggedCall) -> pb.LoggedDecision:
         user=call.user,
         key_id=call.key_id,
         app=call.app,
+        credential_name=call.credential_name,
         kind=KIND_NUMBERS[details.get("section", "tool")],
         tool=call.name,
         allowed=allowed,

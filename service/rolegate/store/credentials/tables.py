@@ -231,8 +231,8 @@ def key_event(key: Key) -> events.Key:
 
 
 def app_event(approval: Approval, workspace: str) -> events.App:
-    held = workspace in (approval.holds or ())
-    return events.App(workspace, Restrictions.of(approval), approval.user_id, approval.app, held)
+    limits, held = Restrictions.of(approval), workspace in (approval.holds or ())
+    return events.App(workspace, limits, approval.user_id, approval.app, held, approval.name)
 
 
 def app_events(some: Iterable[Approval]) -> list[Event]:

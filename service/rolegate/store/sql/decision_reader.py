@@ -14,6 +14,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from rolegate.model.logged_call import REPORTED
+from rolegate.store.credentials import names
+from rolegate.store.credentials.names import Used
+from rolegate.store.sql import profiles
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import (
     ALLOWED,
@@ -60,6 +63,8 @@ class Search:
     name: str
     call_id: str = ""
     refused: bool = False
+    refusal: tuple[str, str] | None = None  # a code and a name, which may be empty
+    text: str = ""  # part of any name; it needs `workspace`
     include_former: bool = False
     delegated: bool  # if so, not even the end of a page may reveal another workspace's activity
 
@@ -84,6 +89,11 @@ class LoggedCall(NamedTuple):
     call_id: str
     details: str  # a JSON object as the log wrote it, or empty
     check_details: Sequence[str]  # the same for each of the call's checks that logged objects
+    credential_name: str = ""
+
+    @property
+    def used(self) -> Used:
+        return Used(self.user, self.key_id, self.app)
 
 
 class Calls(NamedTuple):
@@ -117,7 +127,7 @@ async def list_calls(
         details = defaultdict(list)
         for row in () if search.call_id else _earlier_objects(connection, rows):
             details[_call_of(row)].append(row.details)
-        calls = [_call(row, search, details[_call_of(row)]) for row in rows]
+        calls = _named(connection, [_call(row, search, details[_call_of(row)]) for row in rows])
         return consume(Calls(calls, horizon, _gaps_within(connection, search, start)))
 
     return await _answer(database, read)
@@ -157,7 +167,7 @@ def _count(connection: sa.Connection, search: Search, interval: int) -> Summary:
         theirs = theirs.order_by(_COLUMNS.user_id.desc(), time.desc())
         if connection.scalar(theirs.offset(_MOST_READ).limit(1)) is None:
             here = own
-    wanted = *here, *shown, *_matching(search)
+    wanted = *here, *shown, *_matching(connection, search)
     counted = *wanted, time >= (horizon or since), time < until
 
     # 2. Count the calls in each interval.
@@ -173,11 +183,13 @@ def _count(connection: sa.Connection, search: Search, interval: int) -> Summary:
     kind, last = (_COLUMNS.name, _COLUMNS.code), sa.func.max(time)
     commonest = sa.select(total, last, *kind).where(*counted, is_refused).group_by(*kind)
     commonest = commonest.order_by(total.desc(), last.desc()).limit(_MOST_REFUSALS)
-    refusals = []
+    counts, calls = [], []
     for how_many, when, name, code in connection.execute(commonest).all():
         that = time == when, _COLUMNS.name == name, _COLUMNS.code == code
         latest = connection.execute(sa.select(decisions).where(*wanted, *that).limit(1)).one()
-        refusals.append((how_many, _call(latest, search)))
+        counts.append(how_many)
+        calls.append(_call(latest, search))
+    refusals = list(zip(counts, _named(connection, calls), strict=True))
     return Summary(intervals, refusals, horizon, _gaps_within(connection, search, start))
 
 
@@ -197,6 +209,15 @@ def _call(row: sa.Row[Any], search: Search, check_details: Sequence[str] = ()) -
         details=row.details,
         check_details=check_details,
     )
+
+
+def _named(connection: sa.Connection, calls: list[LoggedCall]) -> list[LoggedCall]:
+    """Adds the names of the keys and apps, each as its call's own workspace knows it."""
+    used = defaultdict(set)
+    for call in calls:
+        used[call.workspace].add(call.used)
+    known = {place: names.look_up(connection, place, some) for place, some in used.items()}
+    return [one._replace(credential_name=known[one.workspace].get(one.used, "")) for one in calls]
 
 
 def _find(
@@ -225,7 +246,7 @@ def _find(
 
     indexes = _indexes(search)
     index, horizon = indexes[0], None
-    if filters.keys() - {index.filter}:
+    if search.text or filters.keys() - {index.filter}:
         reaches = []
         for index in indexes:
             if (horizon := horizon_in(index)) is None:
@@ -235,7 +256,7 @@ def _find(
         else:
             horizon, index = min(reaches, key=lambda reach: reach[0])
 
-    query = walk(index, horizon, decisions).where(*shown, *_matching(search))
+    query = walk(index, horizon, decisions).where(*shown, *_matching(connection, search))
     return list(connection.execute(query.limit(most))), horizon
 
 
@@ -248,11 +269,27 @@ def _visible(search: Search, start: Start | None) -> tuple[int, list[_Condition]
     return since, [_is_of_present_workspace(start)]
 
 
-def _matching(search: Search) -> list[_Condition]:
+def _matching(connection: sa.Connection, search: Search) -> list[_Condition]:
     """Returns the search's conditions. An admin's filter never matches another workspace's keys."""
     by_caller = (search.user_id or search.key_id or search.app) and search.delegated
     conditions = [*_filters(search).values(), *([_COLUMNS.code != _FOREIGN] if by_caller else [])]
+    if search.text:
+        conditions.append(_has_text(connection, search))
     return conditions if search.call_id else [*conditions, _is_outcome()]
+
+
+def _has_text(connection: sa.Connection, search: Search) -> _Condition:
+    workspace, text = search.workspace, search.text
+    by_caller = sa.or_(
+        names.contains(connection, _COLUMNS.user_id, text),
+        names.contains(connection, _COLUMNS.app, text),
+        _COLUMNS.key_id + "" == text,  # a short text would be part of many ids, by chance
+        profiles.holds(text, workspace, _COLUMNS.user_id),
+        names.named_like(connection, workspace, text, decisions),
+    )
+    if search.delegated:
+        by_caller &= _COLUMNS.code != _FOREIGN
+    return names.contains(connection, _COLUMNS.name, text) | by_caller
 
 
 def _earlier_objects(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> list[sa.Row[Any]]:
@@ -304,6 +341,9 @@ def _filters(search: Search) -> dict[str, _Condition]:
         for name in ("workspace", "user_id", "key_id", "app", "name", "call_id")
         if (value := getattr(search, name))
     }
+    if search.refusal:
+        code, name = search.refusal
+        filters["refusal"] = (_COLUMNS.code + "" == code) & (_COLUMNS.name == name)
     return filters | ({"refused": _COLUMNS.code + "" != ALLOWED} if search.refused else {})
 
 

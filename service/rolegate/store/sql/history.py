@@ -6,11 +6,11 @@ An entry is written in the same transaction as its change, under the lock on cre
 import heapq
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,7 +20,6 @@ from rolegate.model.events import Event
 from rolegate.model.names import ANY
 from rolegate.model.people import InGroup
 from rolegate.store.sql import event_json, revisions
-from rolegate.store.sql.database import Database
 from rolegate.store.sql.schema import history, in_bulk, now, workspace_starts
 
 APPLY = "Apply"  # the action of `rolegate apply`
@@ -33,8 +32,6 @@ _BATCH = 100
 _EVENT_COLUMNS = ("added_events", "removed_events")
 _INSERT = history.insert()
 _INSERT_MANY = in_bulk(_INSERT)
-
-_T = TypeVar("_T")
 
 Draft = dict[str, Any]  # the columns of an entry that come from its events
 
@@ -196,29 +193,20 @@ def _encoded(event: Event, user: str) -> event_json.Json:
     return stored | {"user": event.user} if isinstance(event, InGroup) and not user else stored
 
 
-async def read(
-    database: Database,
-    consume: Callable[[Iterator[Entry]], _T],
-    workspace: str,
-    user: str,
-    before: int | None,
-    former: bool,
-) -> _T:
-    """Hands the entries with ids below `before` to `consume`, newest first and read on demand.
+def read(
+    connection: sa.Connection, workspace: str, user: str, before: int | None, former: bool
+) -> Iterator[Entry]:
+    """Yields the entries with ids below `before`, newest first and read on demand.
 
     An empty filter matches all. `former` includes deleted workspaces that had the same name.
     """
-
-    def run(connection: sa.Connection) -> _T:
-        where = [] if before is None else [history.c.id < before]
-        if workspace and not former and (start := start_of(connection, workspace)):
-            where.append(history.c.id > start.history_id)
-        # Each filter gets its own query, so that an index returns the rows in order.
-        filters = [[history.c.workspace == w] for w in {workspace, ANY}] if workspace else [[]]
-        find = partial(_about_user, connection, user) if user else partial(newest_first, connection)
-        return consume(merged(find(*where, *one) for one in filters))
-
-    return await database.read(run)
+    where = [] if before is None else [history.c.id < before]
+    if workspace and not former and (start := start_of(connection, workspace)):
+        where.append(history.c.id > start.history_id)
+    # Each filter gets its own query, so that an index returns the rows in order.
+    filters = [[history.c.workspace == w] for w in {workspace, ANY}] if workspace else [[]]
+    find = partial(_about_user, connection, user) if user else partial(newest_first, connection)
+    return merged(find(*where, *one) for one in filters)
 
 
 def newest_first(

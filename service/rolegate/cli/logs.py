@@ -12,7 +12,7 @@ from rolegate.cli.shared.output import access_word, complain, moment, out, warn
 from rolegate.cli.shared.people import named, suggest_ids, with_names
 from rolegate.client.requests import admin_request
 from rolegate.common.profiles import known_as
-from rolegate.common.text import printable
+from rolegate.common.text import Cell, printable
 from rolegate.server.tokens import Level
 from rolegate.v1 import admin_pb2, decisions_pb2
 from rolegate.v1.policy_pb2 import KIND_PERMISSION
@@ -50,7 +50,7 @@ def history(
     json: Json = False,
 ) -> None:
     request = admin_pb2.ListHistoryRequest(
-        workspace=workspace, user=user, include_former=include_former
+        workspace=workspace, user=user, include_former=include_former, with_subjects=as_csv
     )
     # One more than the limit tells whether the list is whole.
     found = connection.list_all(connection.client.admin.ListHistory, request, "entries", limit + 1)
@@ -59,7 +59,7 @@ def history(
         output.print_json({"entries": entries})
     elif as_csv:
         rows = (row for entry in entries for row in _entry_rows(entry))
-        people = (entry for entry in entries for _ in (*entry.removed, *entry.added))
+        people = (s for entry in entries for s in (*entry.removed_subjects, *entry.added_subjects))
         header, named_rows = with_names(_HISTORY_COLUMNS, rows, people)
         output.print_csv([header, *named_rows])
     else:
@@ -103,13 +103,17 @@ def _by(entry: admin_pb2.HistoryEntry) -> str:
     return f"{actor}{means} (on their behalf, {entry.caller})"
 
 
-def _entry_rows(entry: admin_pb2.HistoryEntry) -> Iterator[list[str]]:
-    what = [str(entry.id), moment(entry.time), entry.revision, entry.action, entry.workspace]
+def _entry_rows(entry: admin_pb2.HistoryEntry) -> Iterator[list[Cell]]:
+    # With rules in files the revision is a digest, which must stay text even if it has no letter.
+    is_count = entry.revision.isdecimal() and len(entry.revision) < 12
+    revision = int(entry.revision) if is_count else entry.revision
+    what: list[Cell] = [entry.id, moment(entry.time), revision, entry.action, entry.workspace]
     judged = "yes" if entry.on_behalf else "no"
     who = [entry.actor, judged, entry.actor_key_id, entry.actor_app, entry.caller]
     for change in ("removed", "added"):
-        for line in getattr(entry, change):
-            yield [*what, entry.user, change, line, *who]
+        subjects = getattr(entry, f"{change}_subjects")
+        for line, subject in zip(getattr(entry, change), subjects, strict=True):
+            yield [*what, subject.user, change, line, *who]
 
 
 @connected(Level.ADMIN, delegable=True)

@@ -8,11 +8,23 @@ from datetime import datetime
 from unicodedata import normalize
 from urllib.parse import unquote
 
+Cell = str | int | datetime
+
 # What a spreadsheet would run, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(
-    r"[\W\d]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d",
+    r"[^\w*/]|\d|(true|false) *$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d",
     re.IGNORECASE,
 ).match
+# What starts like a number or a date, but stays text all the same.
+_STILL_TEXT = re.compile(
+    r"""
+    \d{4}-\d\d-\d\d[ T][\d:.]+Z         # a time with its zone
+    | (?![\d-]+(e[\d-]+)?$)             # an id, unless it reads as 1234 or 12e34
+      (?!\d{0,8}-?[a-z]+[\d-]{0,8}$)    # or as 12-dec-2030
+      [a-z\d][\w-]{7,}
+    """,
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
+).fullmatch
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 
@@ -43,16 +55,20 @@ def folded(text: str) -> str:
     return _ACCENTS.sub("", normalize("NFKD", text).casefold()).replace("\u0131", "i")
 
 
-def csv_text(rows: Iterable[Sequence[str | datetime]]) -> str:
+def csv_text(rows: Iterable[Sequence[Cell]]) -> str:
     """Returns CSV whose cells a spreadsheet will not run as formulas, or turn into numbers."""
     table = io.StringIO()
     csv.writer(table).writerows([*map(_cell, row)] for row in rows)
     return table.getvalue()
 
 
-def _cell(text: str | datetime) -> str:
-    if isinstance(text, datetime):
-        return f"{text:%Y-%m-%d %H:%M:%S}"
+def _cell(value: Cell) -> str:
+    if not isinstance(value, str):
+        return f"{value:%Y-%m-%d %H:%M:%S}" if isinstance(value, datetime) else str(value)
     # Where a spreadsheet splits at ";", each part of a name starts a cell.
-    parts = printable(text, len(text)).split(";")
-    return ";".join(f"'{part}" if _NOT_TEXT(part) else part for part in parts)
+    parts = printable(value, len(value)).split(";")
+    return ";".join(part if _stays_text(part.lstrip(" ")) else f"'{part}" for part in parts)
+
+
+def _stays_text(text: str) -> bool:
+    return not _NOT_TEXT(text) or bool(_STILL_TEXT(text))

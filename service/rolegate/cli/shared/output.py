@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from rolegate.common.text import csv_text, printable
+from rolegate.common.text import Cell, csv_text, printable
 from rolegate.model.problems import Problem
 from rolegate.v1 import common_pb2
 
@@ -63,7 +63,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(*lines[1:], sep="\n", end="\n" if len(lines) > 1 else "")
 
 
-def print_csv(rows: Iterable[Sequence[str]]) -> None:
+def print_csv(rows: Iterable[Sequence[Cell]]) -> None:
     text = csv_text(rows)
     # Without a BOM, Excel reads anything beyond ASCII in a legacy code page.
     sys.stdout.buffer.write(text.encode("ascii" if text.isascii() else "utf-8-sig"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Annotated, Protocol, cast
+from typing import Annotated, Protocol, TypeVar, cast
 
 from rolegate.cli.shared.connection import Connection
 from rolegate.cli.shared.options import flag
@@ -19,6 +19,7 @@ Search = Annotated[
     str, flag("--search TEXT", "Only people whose id, display name or email contains this text.")
 ]
 
+_T = TypeVar("_T")
 _MOST_SUGGESTED = 5
 
 
@@ -28,8 +29,8 @@ class Named(Protocol):
 
 
 def with_names(
-    header: Sequence[str], rows: Iterable[Sequence[str]], people: Iterable[Named]
-) -> tuple[Sequence[str], Iterable[Sequence[str]]]:
+    header: Sequence[str], rows: Iterable[Sequence[_T]], people: Iterable[Named]
+) -> tuple[Sequence[str], Iterable[Sequence[_T | str]]]:
     """Appends columns for the name and email of each row's person, unless nobody has either."""
     names = [(one.profile.display_name, one.profile.email) for one in people]
     if not any(map(any, names)):

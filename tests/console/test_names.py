@@ -91,6 +91,7 @@ async def test_the_history_has_words_for_the_directory_and_for_invitations(as_, 
     rpc.accept_invitation(olga.invite(["Viewer"], user="kai").secret, "kai")
     olga.withdraw_invitation(olga.invite(["Viewer"], user="sam").invitation.id)
     shown = (await as_("olga").open("history")).text
-    for words in ("zoe is in the group admins by SCIM", "Accepted kai", "Invited inv", "Ended inv"):
+    assert "zoe is in the group admins by the identity provider" in shown
+    for words in ("Accepted kai", "Invited an invitation for kai", "Ended an invitation for sam"):
         assert words in shown
     assert "About sam (Sam Ünal)" in shown and "About kai" not in shown

@@ -85,7 +85,7 @@ async def test_activity_and_why_explain_limits_approvals_and_permissions(engine,
         page, "used up the tool's limit", "had to approve", "denied the call", "permission approve"
     )
     says(await page.follow("Why was open"), "knows nothing of earlier calls")
-    says(await page.follow("Why was approve"), "kim may not use approve", "has the role Senior")
+    says(await page.follow("Why was approve"), "may not use “Approve refunds”", "has the role Senior")
 
     payroll = await olga.open("why", user="kim", tool="open", **{"arg.path": "/srv/payroll/a"})
     says(payroll, "is protected, and no grant inside")

@@ -281,7 +281,9 @@ def _permission(say: _Terms, step: Step) -> str:
     if step.passed:
         return f"{step.roles[0]} has {what}"
     roles = " or ".join(step.roles)
-    return say.either(f"no line grants {what} to {roles}", f"{what} is not part of {roles}")
+    return say.either(
+        f"no line grants {what} to {roles}", f"nothing gives {what} to the role {roles}"
+    )
 
 
 def _use(say: _Terms, user: str, step: UseStep, is_member: bool) -> str:

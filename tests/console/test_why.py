@@ -115,6 +115,13 @@ async def test_a_role_and_a_grant_are_saved_together_and_extend_no_end(as_, rpc)
     )
 
 
+async def test_many_values_are_granted_at_once(as_, rpc):
+    paths = {"arg.path": "\n".join(f"/docs/{number}" for number in range(12))}
+    review = await as_("adam").open("allow", user="mina", tool="open", **paths)
+    assert "Allowed mina" in (await review.press("Save")).text
+    assert len(added(rpc)) == 12
+
+
 async def test_an_admin_whose_role_ends_gives_a_role_until_then(as_, rpc):
     why = await as_("tia").open("why", user="vera", tool="permission:send")
     assert "Allowed vera" in (await (await why.follow(REVIEW)).press("Save")).text

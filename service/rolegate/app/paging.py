@@ -14,12 +14,14 @@ _T = TypeVar("_T")
 _M = TypeVar("_M", bound=Message)
 _USUAL, _MOST = 100, 1000
 _FULL_BYTES = 1024 * 1024  # a gRPC client takes four times as much, unless it is told otherwise
-BAD_TOKEN = "page_token is not one that this list gave out"  # noqa: S105
 
 
 class BadPageToken(Malformed):
     def __init__(self) -> None:
-        super().__init__(BAD_TOKEN, plain="this list has no such page; go back to its first page")
+        super().__init__(
+            "page_token is not one that this list gave out",
+            plain="this list has no such page; go back to its first page",
+        )
 
 
 class _Paged(Protocol):

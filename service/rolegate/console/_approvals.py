@@ -57,7 +57,7 @@ class ApprovalsPage:
         except RolegateError as error:
             if error.code not in STATUSES:
                 raise
-            screen.error = _words.sentence(str(error))
+            screen.error = _words.sentence(error)
             return await self.show(screen, STATUSES[error.code], form)
         return screen.done(screen.url("approvals"), notice)
 

@@ -29,6 +29,6 @@ class ErasurePage:
             while user and not (answer and (dry_run or answer.finished)):
                 answer = await self.admin.ask("ErasePerson", user=user, dry_run=dry_run, **aliases)
         except InvalidRequest as invalid:
-            error = _words.sentence(str(invalid))
+            error = _words.sentence(invalid)
         values = {"person": user, "emails": emails, "name": name, "answer": answer, "error": error}
         return render(visit, "erase.html", 400 if error else 200, **values)

@@ -15,7 +15,7 @@ from rolegate.client.requests import access_number
 from rolegate.common.rule_lines import split_line
 from rolegate.console import _words
 from rolegate.console._call import Call, entries_in
-from rolegate.console._forms import STATUSES, Change, EditPage, FormError
+from rolegate.console._forms import STATUSES, Change, EditPage, FormError, fingerprint
 from rolegate.console._roles import all_definitions
 from rolegate.console._screen import Screen
 from rolegate.console._words import ROLE
@@ -23,6 +23,7 @@ from rolegate.pages.serving import Form, redirect
 from rolegate.v1.admin_pb2 import Member, Role
 from rolegate.v1.analysis_pb2 import ExplainStep, Remedy
 
+_MOST_IN_A_LINK = 10
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _OUTDATED = "Their access has changed meanwhile, so that no longer applies. Here is how it is now."
 
@@ -92,7 +93,7 @@ class AllowPage(EditPage):
         call, wanted = await _call(screen), screen.visit.request.query_params.getlist("give")
         answer = await call.explain(screen)
         for way in answer.remedies if answer else ():
-            if way.lines == wanted:
+            if _named(way) == wanted:
                 return (await _changes(screen, call, _Gift.of(way)))[0]
         is_allowed = answer and answer.allowed
         return screen.done(
@@ -118,9 +119,15 @@ async def offer(screen: Screen, call: Call, way: Remedy) -> Offer:
         if error.code not in STATUSES:
             raise
         return _other_way(screen, call, gift, error)
-    url = call.url(screen, "allow", *(("give", line) for line in way.lines))
+    url = call.url(screen, "allow", *(("give", line) for line in _named(way)))
     note = "This takes two reviews: first the role, and then the grant." if changes[1:] else ""
     return Offer("Review this change", url, note, opens_review=True)
+
+
+def _named(way: Remedy) -> list[str]:
+    """Returns what a link says that it gives. Too many lines would make it too long to follow."""
+    lines = list(way.lines)
+    return lines if len(lines) <= _MOST_IN_A_LINK else [fingerprint(Remedy(lines=lines))]
 
 
 def _other_way(screen: Screen, call: Call, gift: _Gift, error: RolegateError) -> Offer:

@@ -47,7 +47,8 @@ class Call:
             arguments[argument], looked_up["object"] = looked_up["object"], ""
         # Likewise, it sends the old person's key or app.
         via = screen.param("via") if screen.param("owner") in ("", user) else ""
-        has_via = via.startswith(("key:", "app:")) and "credentials" in screen.access.tasks
+        holder, _, credential = via.partition(":")
+        has_via = holder in ("key", "app") and credential and "credentials" in screen.access.tasks
         return cls(
             user,
             kind,

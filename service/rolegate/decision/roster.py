@@ -53,15 +53,15 @@ class Roster:
         made._group_names.extend(sorted({*groups.by_name, *made.by_group}))
         return made
 
-    def users(self, search: str = "", after: str = "") -> Iterator[str]:
+    def users(self, search: str = "", after: str = "", role: str = "") -> Iterator[str]:
         """Yields the users after `after` whose id contains `search`, which is case-folded."""
+        if role:
+            return _matching(self.by_role.get(role, []), search, after)
         later = range(bisect_right(self._users, after), len(self._users))
         return containing(search, self._users, self._folded, later)
 
     def users_in(self, group: str, search: str = "", after: str = "") -> Iterator[str]:
-        users = self.by_group.get(group, [])
-        later = map(users.__getitem__, range(bisect_right(users, after), len(users)))
-        return (user for user in later if search in user.casefold())
+        return _matching(self.by_group.get(group, []), search, after)
 
     def groups(self, search: str, start: str) -> Iterator[str]:
         """Yields the groups from `start` on whose name contains `search`."""
@@ -121,6 +121,11 @@ class Roster:
         if groups is not self._groups or by_group.keys() != self.by_group.keys():
             names = sorted({*groups.by_name, *by_group})
         return Roster(people, groups, users, folded, by_roles, by_group, by_role, by_grant, names)
+
+
+def _matching(users: list[str], search: str, after: str) -> Iterator[str]:
+    later = map(users.__getitem__, range(bisect_right(users, after), len(users)))
+    return (user for user in later if search in user.casefold())
 
 
 def containing(search: str, items: Sequence[_Key], texts: list[str], span: range) -> Iterator[_Key]:

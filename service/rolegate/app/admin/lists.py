@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import cache, partial
-from heapq import merge
+from heapq import merge, nsmallest
 from itertools import chain, groupby, islice, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -16,13 +16,14 @@ from rolegate.app.admin.changes import read_grantee
 from rolegate.app.admin.gate import Gate
 from rolegate.app.admin.suspensions import SOURCE_NUMBERS
 from rolegate.app.context import CallContext
-from rolegate.app.messages import ACCESS_NUMBERS, GROUP_SOURCE_NUMBERS, read_search
+from rolegate.app.messages import ACCESS_NUMBERS, GROUP_SOURCE_NUMBERS, read_search, time_message
 from rolegate.app.paging import Page
+from rolegate.common.text import folded
 from rolegate.decision.directory import Directory
 from rolegate.decision.holders import NO_HOLDER, Holder, key_of
 from rolegate.decision.member import is_member
 from rolegate.decision.partial import PolicyView
-from rolegate.decision.roster import fold
+from rolegate.decision.roster import fold, role_ends
 from rolegate.decision.workspace import Workspace
 from rolegate.formats.catalog_file import CATALOG
 from rolegate.model import limits, names
@@ -103,9 +104,16 @@ class Lists:
     async def ListPeople(
         self, request: pb.ListPeopleRequest, context: CallContext
     ) -> pb.ListPeopleResponse:
-        if len(request.users) > limits.NAMED_PEOPLE:
-            raise Malformed(f"users is over the limit of {limits.NAMED_PEOPLE:,}")
-        people, fields = await self._people(request, context, request.users, with_directory=True)
+        for field, texts in (("users", request.users), ("named", request.named)):
+            if len(texts) > limits.NAMED_PEOPLE:
+                raise Malformed(f"{field} is over the limit of {limits.NAMED_PEOPLE:,}")
+        if request.users and request.named:
+            raise Malformed("set users or named, but not both")
+        only = await self._named(request, context) if request.named else request.users
+        if request.named and not only:
+            policy = await self._gate.policy(request, context, "view")
+            return pb.ListPeopleResponse(revision=policy.revision)
+        people, fields = await self._people(request, context, only, with_directory=True)
         return pb.ListPeopleResponse(people=people, **fields)
 
     async def ListGroups(
@@ -199,9 +207,17 @@ class Lists:
         only, search = sorted({*map(names.user, only)}), read_search(request.search)
         policy, _ = await self._gate.authorize(request, context, "view", only or None)
         workspace = policy.workspace_for(name, *only) if only else policy.only(name).workspace(name)
-        roles_of = cache(lambda group: [*_roles_of(workspace.holder(GROUP_PREFIX + group), at)])
+        role = _read_role(request)
+
+        @cache
+        def given_by(group: str) -> dict[str, Any]:
+            ends = _roles_of(workspace.holder(GROUP_PREFIX + group), at)
+            return {"roles": list(ends), "timed_roles": _timed(ends)}
 
         def is_listed(user: str, has_profile: bool) -> bool:
+            if role:
+                ends = role_ends(workspace.people.get(user, NO_HOLDER), workspace.groups)
+                return any(held == role and (end is None or end > at) for held, end in ends)
             if user in workspace.people and is_member(workspace, user, at):
                 return True
             links = policy.directory.links_of(name, user)
@@ -213,12 +229,12 @@ class Lists:
                 _add_holdings(one, workspace, user, at, request.include_objects)
                 places = sorted(_places(holder, at), key=_GROUP)
                 for group, some in groupby(places, _GROUP):
-                    one.groups.add(name=group, roles=roles_of(group), **_place_fields([*some]))
+                    one.groups.add(name=group, **given_by(group), **_place_fields([*some]))
             return one
 
         def cut(named: Iterable[str]) -> tuple[list[pb.Member], str]:
             chosen = (user for user in only if user > page.after and search in user.casefold())
-            by_id = chosen if only else workspace.roster.users(search, page.after)
+            by_id = chosen if only else workspace.roster.users(search, page.after, role)
             listed = (one[0] for one in cancellable(_merged(by_id, named)) if is_listed(*one))
             return page.fill(map(member, listed), lambda one: one.user)
 
@@ -231,6 +247,17 @@ class Lists:
             "next_page_token": token,
             "workspace_suspended": policy.directory.suspends_workspace(name),
         }
+
+    async def _named(self, request: pb.ListPeopleRequest, context: CallContext) -> list[str]:
+        """Returns the first users whose id, display name or email is in the request's `named`."""
+        name, texts = request.workspace, {folded(text) for text in request.named if text}
+        policy = await self._gate.whole_workspace(request, context, "view")
+        everyone = cancellable(policy.workspace(name).people)
+        found = await self._gate.in_thread(lambda: {u for u in everyone if folded(u) in texts})
+        if database := self._database:
+            found |= await database.read(lambda c: profiles.named(c, name, texts))
+        after = Page(request).after
+        return nsmallest(limits.NAMED_PEOPLE + 1, (user for user in found if user > after))
 
     async def _with_profiles(
         self,
@@ -309,15 +336,22 @@ def _add_holdings(
 ) -> None:
     holder = workspace.holder(subject)
     message.roles.extend(holder.roles)
-    for role, end in _roles_of(holder, at).items():
-        if end:
-            message.timed_roles.add(role=role, expire_time=end)
+    message.timed_roles.extend(_timed(_roles_of(holder, at)))
     if grants and holder.granted:
         index = workspace.grant_index
         objects = (key for key in index.grants(subject) if key[1] != ADDRESS)
         for key in islice(chain(index.addresses(subject), objects), _GRANTS_SHOWN):
             message.objects.add(kind=key[1], object=key[2], access=_access(workspace, *key))
         message.object_count = len(holder.granted)
+
+
+def _timed(ends: dict[str, datetime | None]) -> list[pb.TimedRole]:
+    return [pb.TimedRole(role=r, expire_time=time_message(end)) for r, end in ends.items() if end]
+
+
+def _read_role(request: pb.ListMembersRequest | pb.ListPeopleRequest | pb.ListGroupsRequest) -> str:
+    role = getattr(request, "role", "")
+    return role and names.role(role)
 
 
 def _access(
@@ -335,7 +369,7 @@ def _group_rows(
 ) -> Iterator[_GroupRow]:
     """Yields the rows in order, after a page's token. `named` match the search by their profile."""
     roster, search, only = workspace.roster, read_search(request.search), request.group
-    last_group, _, last_user = after.partition("\t")
+    role, (last_group, _, last_user) = _read_role(request), after.partition("\t")
 
     def people(group: str) -> Iterator[_GroupRow]:
         start = last_user if group == last_group else ""
@@ -345,6 +379,8 @@ def _group_rows(
 
     for group in [only] if only else cancellable(roster.groups(search, last_group)):
         if group < last_group:
+            continue
+        if role and role not in _roles_of(workspace.holder(GROUP_PREFIX + group), at):
             continue
         first = next(rows := people(group), None)
         if first and not request.omit_members:

@@ -1,6 +1,6 @@
 """Searches the display names and emails in a workspace's directory."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 
 import sqlalchemy as sa
 
@@ -48,6 +48,15 @@ def search(
         if len(users) < _BATCH:
             return
         after = users[-1]
+
+
+def named(connection: sa.Connection, workspace: str, texts: Set[str]) -> set[str]:
+    """Returns the users whose whole id, display name or email is one of the `folded` texts."""
+    query = sa.select(profiles.c.user_id, profiles.c.folded).where(
+        profiles.c.workspace == workspace
+    )
+    rows = connection.execute(query)
+    return {user for user, parts in rows if not texts.isdisjoint(parts.split("\n"))}
 
 
 def _contains(text: str) -> sa.ColumnElement[bool]:

@@ -163,6 +163,24 @@ async def tour(page, origin):
     await page.goto(origin + path("member", PLACE, user=USER))
     await press("Remove from this company")
     yield "review-removal"
+    await page.goto(origin + path("members", PLACE, ticked="all"))
+    await press("Change the ticked people")
+    await unfold()
+    yield "selected"
+    await page.get_by_role("checkbox", name="Staff").check()
+    await press("Review roles")
+    yield "review-selected"
+    await page.goto(origin + path("new-member", PLACE))
+    await page.get_by_label("User ids").fill(f"OLGA\n{'e' * 99}@acme.example")
+    await page.get_by_role("checkbox", name="Staff").check()
+    await (
+        page.get_by_role("group", name="When Staff ends").get_by_label("Ends").select_option("date")
+    )
+    await press("Review")
+    yield "whom-meant"
+    await page.goto(origin + path("member", PLACE, user="olga"))
+    await press("Remove every site")
+    yield "review-last-grant"
     await page.goto(origin + path("suspend", PLACE, user=USER))
     yield "review-suspension"
     await page.goto(origin + path("resume", PLACE, user=USER, source=SUSPENSION_SOURCE_ADMIN))
@@ -206,14 +224,16 @@ async def tour(page, origin):
     await page.get_by_text("Revoke this key?").wait_for()
     yield "revoke-own"
 
-    await page.goto(origin + path("invite", PLACE, user="zoe"))
+    await page.goto(origin + path("invite", PLACE, user=f"zoe\n{MARKUP[:10]}"))
     await unfold()
     await page.get_by_role("checkbox").first.check()
     await page.get_by_label("Address or object").first.fill("help@acme.example")
     yield "invite-with-grant"
-    await press("Make the link")
+    await press("Review")
+    yield "review-invitations"
+    await press("Make the links")
     yield "invited"
-    link = await page.get_by_label("Link").input_value()
+    link = await page.get_by_label("Link for zoe").input_value()
     await page.goto(origin + path("invitations", PLACE))
     yield "invitations"
     await page.goto(f"{origin}/admin/join")

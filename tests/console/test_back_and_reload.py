@@ -1,13 +1,12 @@
-"""Back and Reload in Chromium neither refill a form nor make a change again."""
+"""Back and Reload in Chromium show a page, and neither refill a form nor make a change again."""
 
 import re
-from contextlib import suppress
 from functools import partial
 
 import pytest
-from playwright.async_api import Error, expect
+from playwright.async_api import expect
 
-from tests.console.browsing import press, unfold
+from tests.console.browsing import follow, press, unfold
 from tests.console.support import path
 from tests.mcp.oauth.support import button
 from tests.support.processes import ROOT
@@ -24,11 +23,10 @@ EDITED = """controls => controls.filter(one => one.options
 
 
 async def back(page):
-    """Onto the answer to a post too, which the browser then sends again."""
-    with suppress(Error):
-        return await page.go_back()
-    await page.wait_for_url("chrome-error://**")
-    return await page.reload()
+    """Fails if the browser shows an error of its own, as it would for the answer to a post."""
+    answer = await page.go_back()
+    assert answer.request.method == "GET"
+    await expect(page.get_by_text("Signed in as")).to_be_visible()
 
 
 def held(rpc, user):
@@ -135,13 +133,32 @@ async def test_no_change_is_made_by_a_reload_or_made_again_after_back(page, site
             })""",
             fields,
         )
-        async with page.expect_navigation():
-            await button(form, review).click()
-        await page.reload()
+        await press(page, review, form)
         assert history() == before, review
         await press(page, save)
         await back(page)
+        await page.reload()
         assert history() == before + 1, review
+
+
+async def test_back_returns_to_a_page_from_every_answer_to_a_form(page, site):
+    async def leave_and_return():
+        await follow(page, "Roles", page.get_by_label("Sections"))
+        await back(page)
+
+    await page.goto(site + path("new-member"))
+    await press(page, "Review")
+    await expect(page.get_by_role("alert")).to_be_visible()
+    await leave_and_return()
+
+    await page.goto(site + path("invite", user="zoe"))
+    await page.get_by_role("checkbox", name="Viewer").check()
+    for label in ("Review", "Go back", "Review", "Make the link"):
+        await press(page, label)
+    await leave_and_return()
+    await expect(page.get_by_text("rgi_")).to_have_count(0)
+    for _ in range(3):
+        await back(page)
 
 
 async def test_a_key_is_made_once_and_revoked_once(page, site, rpc):
@@ -154,7 +171,7 @@ async def test_a_key_is_made_once_and_revoked_once(page, site, rpc):
         await page.get_by_label("Everything my role allows").check()
         await press(page, "Make the key")
         await page.reload()
-        await expect(page.get_by_role("status")).to_contain_text("made already")
+        await expect(button(page, "Make the key")).to_be_visible()
         assert keys() == 1
         await page.goto(site + revoking)
         await page.get_by_role("link", name="Revoke Nightly").click()

@@ -20,8 +20,9 @@ def app(account_client):
 
 
 async def link_for(app, **fields):
-    form = await (await Person(app, "adam").open("members")).follow("Invite a person")
-    return (await form.press("Make the link", HELP, role="Member", **fields)).secret
+    form = await (await Person(app, "adam").open("members")).follow("Invite people")
+    review = await form.press("Review", HELP, role="Member", **fields)
+    return (await review.press("Make the link")).secret
 
 
 async def opened(person, link):
@@ -60,7 +61,7 @@ async def test_an_invitation_is_listed_and_withdrawn(app, rpc):
     seen = await Person(app, "mina").open("invitations")
     assert ("zoe By user id Member" in seen.text, seen.buttons) == (True, [])
     listed = await Person(app, "olga").open("invitations")
-    after = await listed.press("Withdraw the invitation for zoe")
+    after = await listed.press("Withdraw", id=listed.offered["id"])
     assert "No invitation is pending" in after.text
     assert (await opened(Person(app, "zoe"), link)).status == 404
 
@@ -75,13 +76,13 @@ async def test_the_invited_person_is_not_told_what_became_of_the_sender(app, rpc
 
 async def test_a_reload_keeps_the_link_and_a_double_click_gets_one(app, rpc):
     adam = Person(app, "adam")
-    form = await adam.open("invite", user="zoe")
-    await form.press("Make the link", role="Viewer")
+    form = await (await adam.open("invite", user="zoe")).press("Review", role="Viewer")
+    await form.press("Make the link")
     [first] = pending(rpc)
-    assert "cannot be shown again" in (await form.press("Make the link", role="Viewer")).text
+    assert "cannot be shown again" in (await form.press("Make the link")).text
     assert list(pending(rpc)) == [first]
-    adam.http.cookies.delete("__Host-rolegate_invitation_shown")  # as if the answer was discarded
-    link = (await form.press("Make the link", role="Viewer")).secret
+    adam.http.cookies.delete("__Host-rolegate_secrets_shown")  # as if the answer was discarded
+    link = (await form.press("Make the link")).secret
     assert "Accept" in (await opened(Person(app, "zoe"), link)).buttons
     assert len(pending(rpc)) == 1
 
@@ -89,15 +90,14 @@ async def test_a_reload_keeps_the_link_and_a_double_click_gets_one(app, rpc):
 async def test_form_errors_say_why_and_keep_what_was_typed(app, rpc):
     form = await Person(app, "adam").open("invite")
     for fields, status, words in (
-        ({"user": "zoe"}, 400, "either an email or a user id"),
+        ({"user": "zoe, a*b"}, 400, 'holds a "*"'),
         ({"role": []}, 400, "at least one role"),
         ({"object.0": "ceo@acme.example"}, 403, "so you cannot give it"),
     ):
-        page = await form.press(
-            "Make the link", {"email": "z@e.example", "role": "Viewer"} | fields
-        )
+        page = await form.press("Review", {"email": "z@e.example", "role": "Viewer"} | fields)
+        page = await page.press("Make the link") if "Make the link" in page.buttons else page
         assert (page.status, words in page.text) == (status, True)
-        assert page.typed("Make the link")["email"] == ["z@e.example"]
+        assert page.typed("Review")["email"] == ["z@e.example"]
     assert not pending(rpc)
     assert (await opened(Person(app, "zoe"), f"{ORIGIN}/admin/join#rgi_cut")).status == 400
 
@@ -111,7 +111,7 @@ async def test_only_people_in_the_directory_are_added_directly(
 
     page = await add(app, "nina")
     assert (page.status, "invite them first" in page.text) == (409, True)
-    assert (await page.follow("Invite them")).typed("Make the link")["user"] == ["nina"]
+    assert (await page.follow("Invite them")).typed("Review")["user"] == ["nina"]
     assert "Save" in (await add(host(account_client, unsafe_add_anyone=True), "nina")).buttons
     write_facts(tenants_service.url, [Profile("acme", "nina")])
     review = await add(app, "nina")

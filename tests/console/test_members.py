@@ -43,8 +43,8 @@ async def review_demotion(olga):
 
 
 async def test_a_person_is_added_for_a_time_granted_an_address_and_removed(as_, rpc):
-    form = await (await as_("olga").open("invite")).follow("Add a person")
-    ends = {"end_date.Member": "2900-01-02", "end_time.Member": "09:30"}
+    form = await (await as_("olga").open("invite")).follow("add them directly")
+    ends = {"end.Member": "date", "end_date.Member": "2900-01-02", "end_time.Member": "09:30"}
     review = await form.press("Review", ends, name=" nina ", role="Member")
     assert "nina until 2 Jan 2900, 09:30 UTC Gains open send Permissions: Read, Send" in review.text
     assert verdict(rpc, "nina", tool="send", arguments=CEO) == "not_a_member"
@@ -67,7 +67,7 @@ async def test_a_person_is_added_for_a_time_granted_an_address_and_removed(as_, 
     assert {e.actor for e in call(rpc, "ListHistory", workspace="acme").entries} == {"olga"}
 
 
-async def test_only_the_tick_for_no_end_removes_an_end(as_, rpc):
+async def test_only_choosing_never_removes_an_end(as_, rpc):
     async def after(label, fields):
         page = await (await as_("olga").open("member", user="tia")).press(label, fields)
         return (await page.press("Save") if "Save" in page.buttons else page).text
@@ -75,15 +75,18 @@ async def test_only_the_tick_for_no_end_removes_an_end(as_, rpc):
     assert "Billing until 1 Jan 2900" in await after(
         "Review roles", {"role": ["Viewer", "Billing"]}
     )
-    assert "Nothing had to change" in await after("Review roles", {"end_date.Billing": ""})
-    await after("Review roles", {"no_end": "Billing"})
+    assert "Nothing had to change" in await after(
+        "Review roles", {"end_date.Billing": "2800-01-01"}
+    )
+    await after("Review roles", {"end.Billing": "never"})
     assert roles(rpc, "tia") == ["Billing", "Viewer"]
 
-    ending = {"other": "admins", "end_date.": "2900-01-01"}
-    assert "but not both" in await after("Review group", ending | {"no_end": "yes"})
+    ending = {"other": "admins", "end.": "date", "end_date.": "2900-01-01"}
     assert "until 1 Jan 2900" in await after("Review group", ending)
-    assert "Nothing had to change" in await after("Review group", {"other": "admins"})
-    assert "2900" not in await after("Review group", {"other": "admins", "no_end": "yes"})
+    assert "Nothing had to change" in await after(
+        "Review group", {"other": "admins", "end.": "keep"}
+    )
+    assert "2900" not in await after("Review group", {"other": "admins", "end.": "never"})
 
 
 async def test_a_role_ends_with_the_only_group_that_makes_someone_a_member(as_, rpc):
@@ -107,7 +110,7 @@ async def test_a_group_gives_its_people_roles_and_the_review_names_each(as_, rpc
     assert "mina, vera Loses pay" in review.text
     await (await mina.press("Review roles", role=[])).press("Save")
     assert (roles(rpc, "mina"), verdict(rpc, "mina", tool="pay")) == ([], "allowed")
-    await (await group.press("Remove vera from the group")).press("Yes, remove")
+    await (await group.press("Take out of the group", other="vera")).press("Yes, remove")
     assert verdict(rpc, "vera", tool="pay") == "missing_permission"
     group = await as_("olga").open("member", user="group:payers")
     assert (
@@ -120,17 +123,18 @@ async def test_a_group_gives_its_people_roles_and_the_review_names_each(as_, rpc
     ("fields", "words"),
     [
         ({"name": "a*b"}, 'holds a "*"'),
-        ({"name": "mina"}, "has a role here already"),
+        ({"name": " ,\n"}, "at least one user id"),
         ({"role": []}, "Choose at least one role"),
         ({"end_date.Viewer": "2001-01-01"}, "has passed"),
         ({"end_date.Viewer": "31/01/2900"}, "Write an end as"),
         ({"end_date.Viewer": "9999-12-31", "end_time.Viewer": "23:00-12:00"}, "Write an end as"),
         ({"end_date.Viewer": "9999-01-01"}, "too far away"),
-        ({"end_time.Viewer": "17:00"}, "a time but no date"),
+        ({"end_time.Viewer": "17:00"}, "date of an end is missing"),
     ],
 )
 async def test_a_form_error_says_why_and_keeps_what_was_typed(as_, rpc, fields, words):
-    typed = {"name": "nina", "role": ["Viewer"]} | fields
+    typed = {"name": "nina", "role": ["Viewer"], "end.Viewer": "never"} | fields
+    typed |= {"end.Viewer": "date"} if any(name.startswith("end_") for name in fields) else {}
     page = await (await as_("olga").open("new-member")).press("Review", typed)
     assert (page.status, words in page.text, changes(rpc)) == (400, True, 0)
     again = page.typed("Review")
@@ -232,8 +236,9 @@ async def test_a_former_members_leftovers_are_told_of_and_can_be_found(as_, rpc)
     refused = await (await as_("adam").open("new-member")).press(
         "Review", name="con", role="Viewer"
     )
-    for page in (refused, await as_("adam").open("members", search="con")):
-        assert "Remove hr@acme.example" in (await page.follow("Open the page of con")).buttons
+    listed = await as_("adam").open("members", search="con")
+    for page in (await refused.follow("con"), await listed.follow("Open the page of con")):
+        assert "Remove hr@acme.example" in page.buttons
 
 
 async def test_a_review_is_no_licence_once_its_admin_is_demoted(as_, rpc):

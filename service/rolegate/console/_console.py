@@ -17,10 +17,14 @@ from rolegate.client import Caller
 from rolegate.client.interface import AdminClient, require_interface
 from rolegate.console import (
     _activity,
+    _credentials,
+    _ends,
     _invitations,
     _joining,
     _keys,
     _member,
+    _members,
+    _newcomers,
     _roles,
     _servers,
     _suspensions,
@@ -39,21 +43,22 @@ Groups = Callable[[Request], Awaitable[Sequence[str]] | Sequence[str]]
 _PACKAGE = "rolegate.console"
 _OPERATOR_COOKIE = "rolegate_console"
 _READ_ONLY_PAGES = {
-    "members": _member.members_page,
-    "groups": _member.groups_page,
+    "members": _members.members_page,
+    "groups": _members.groups_page,
     "suspensions": _suspensions.suspensions_page,
     "roles": _roles.roles_page,
-    "scim": _member.scim_page,
+    "scim": _members.scim_page,
     "activity": _activity.activity_page,
     "activity.csv": _activity.activity_csv,
     "history": _activity.history_page,
     "history.csv": _activity.history_csv,
     "why": _why.why_page,
-    "reach": _member.reach_page,
+    "reach": _members.reach_page,
 }
-_PAGES_WITH_FORMS: dict[str, EditPage | _keys.CredentialsPage | ApprovalsPage] = {
+_PAGES_WITH_FORMS: dict[str, EditPage | _credentials.CredentialsPage | ApprovalsPage] = {
     "member": _member.MemberPage(),
-    "new-member": _member.NewMemberPage(),
+    "selected": _member.SelectedPage(),
+    "new-member": _newcomers.NewMemberPage(),
     "suspend": _suspensions.SuspendPage(),
     "resume": _suspensions.ResumePage(),
     "invite": _invitations.InvitePage(),
@@ -61,7 +66,7 @@ _PAGES_WITH_FORMS: dict[str, EditPage | _keys.CredentialsPage | ApprovalsPage] =
     "leave": _joining.LeavePage(),
     "role": _roles.RolePage(),
     "new-role": _roles.NewRolePage(),
-    "keys": _keys.CredentialsPage(),
+    "keys": _credentials.CredentialsPage(),
     "approvals": ApprovalsPage(),
 }
 
@@ -143,7 +148,8 @@ class Console:
 
 def _pages(url: str, templates: str | PathLike[str] | None, **links: object) -> Pages:
     origin, logger = origin_of(own_url("url", url)), logging.getLogger(_PACKAGE)
-    return Pages(origin, templates, logger, _PACKAGE, console_url=url, words=_words, **links)
+    usual = {"console_url": url, "words": _words, "ends": _ends}
+    return Pages(origin, templates, logger, _PACKAGE, **usual, **links)
 
 
 def _workspace_routes(site: Site, sessions: SessionCheck) -> list[Route]:

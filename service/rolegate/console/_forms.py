@@ -5,9 +5,11 @@ request id that lets the service recognize a double click.
 """
 
 import secrets
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time
+from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any
 
@@ -35,6 +37,7 @@ STATUSES = {
     StatusCode.ALREADY_EXISTS: 409,
     StatusCode.FAILED_PRECONDITION: 409,
 }
+REVIEWED_AT = "reviewed_at"  # a field of the review, from which a length such as "a week" counts
 _ATTEMPTS = 4
 _CHANGED_MEANWHILE = (
     "Someone changed this while you were editing it, so nothing was saved. "
@@ -53,6 +56,9 @@ class Change:
     # If the change replaces a whole role or list of roles: the fingerprint of the value that the
     # form was filled in from. It detects that someone else has edited it meanwhile.
     seen: str | None = field(default=None, kw_only=True)
+    saved: str = field(default="Saved. It counts from the very next call.", kw_only=True)
+    # Fields for the review to send on saving, so that `read` then comes to the same change.
+    pinned: Sequence[tuple[str, str]] = field(default=(), kw_only=True)
 
 
 class EditPage:
@@ -75,6 +81,8 @@ class EditPage:
 
     async def submit(self, screen: Screen, form: Form) -> Response:
         status = 200
+        if REVIEWED_AT not in form:
+            form = Form([*form.multi_items(), (REVIEWED_AT, datetime.now(UTC).isoformat())])
         try:
             if form.get("step") != "back":
                 change = await self.read(screen, form)
@@ -82,11 +90,11 @@ class EditPage:
                     return change
                 return await self._review_or_save(screen, form, change)
         except FormError as error:
-            screen.error, status = str(error), 400
+            screen.error, status = str(error), error.status
         except RolegateError as error:
             if error.code not in STATUSES:
                 raise
-            screen.error, status = _words.sentence(str(error)), STATUSES[error.code]
+            screen.error, status = _words.sentence(error), STATUSES[error.code]
         return await self.render(screen, form, status)
 
     async def _review_or_save(self, screen: Screen, form: Form, change: Change) -> Response:
@@ -95,13 +103,13 @@ class EditPage:
         saving = form.get("step") == "save" and form.get("asked") == asked
         for _ in range(_ATTEMPTS):
             if saving and await _save(screen, change, revision, form.get("request_id", "")):
-                return screen.done(change.then, await _after_saving(screen, request))
-            preview = await _preview(screen, request)
+                return screen.done(change.then, await _after_saving(screen, change, request))
+            preview = await preview_of(screen, request)
             if preview.changed and change.seen is not None:
                 # Read this after the preview, so that any later edit fails `if_revision` on saving.
                 now = await self.present(screen)
                 # The other edit may be this very change, saved by the first half of a double click.
-                if now != change.seen and (preview := await _preview(screen, request)).changed:
+                if now != change.seen and (preview := await preview_of(screen, request)).changed:
                     screen.error = _CHANGED_MEANWHILE
                     # They have been warned, so their next submission may overwrite the new value.
                     warned = Form([*form.multi_items(), ("seen", now)])
@@ -117,36 +125,56 @@ class EditPage:
             screen.error = "Someone changed the rules meanwhile, so nothing was saved. Look again."
         own = {"asked": asked, "reviewed": reviewed, "revision": revision}
         own["request_id"] = secrets.token_urlsafe(16)
-        typed = (pair for pair in form.multi_items() if pair[0] not in (*own, "csrf_token", "step"))
-        affected = [user for effect in preview.role_effects for user in effect.users]
-        await screen.look_up(
-            filter(_words.may_be_person, [change.fields.get("user", ""), *affected])
-        )
-        losing = (effect for effect in preview.role_effects if effect.lost_permissions)
-        loses_own = any(screen.visit.user in effect.users for effect in losing)
-        return screen.render(
-            "review.html",
-            409 if saving else 200,
-            change=change,
-            preview=preview,
-            fields=[*(pair for pair in typed if pair[1]), *own.items()],
-            labels=await screen.labels(),
-            loses_own=loses_own and not screen.admin.operator,
-        )
+        fields = resent(form, [*own.items(), *change.pinned])
+        return await _review(screen, change, preview, fields, saving)
 
 
-async def _preview(screen: Screen, request: Message) -> PreviewChangeResponse:
+def resent(form: Form, own: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Returns the hidden fields with which a review sends a form again, with its `own` fields."""
+    replaced = {"csrf_token", "step", *dict(own)}
+    return [*(pair for pair in form.multi_items() if pair[1] and pair[0] not in replaced), *own]
+
+
+async def _review(
+    screen: Screen,
+    change: Change,
+    preview: PreviewChangeResponse,
+    fields: Sequence[tuple[str, str]],
+    is_stale: bool,
+) -> Response:
+    objects = defaultdict(list)
+    for effect in preview.object_effects:
+        objects[tuple(effect.users), effect.user_count].append(effect)
+    affected = [user for effect in preview.role_effects for user in effect.users]
+    affected += (user for users, _ in objects for user in users)
+    named = map(_words.user_in, (*preview.removed, *preview.added))
+    await screen.look_up(filter(_words.may_be_person, [*named, *affected]))
+    losing = (effect for effect in preview.role_effects if effect.lost_permissions)
+    loses_own = any(screen.visit.user in effect.users for effect in losing)
+    return screen.render(
+        "review.html",
+        409 if is_stale else 200,
+        change=change,
+        preview=preview,
+        objects=objects,
+        fields=fields,
+        labels=await screen.labels(),
+        loses_own=loses_own and not screen.admin.operator,
+    )
+
+
+async def preview_of(screen: Screen, request: Message) -> PreviewChangeResponse:
     field = _PREVIEW_FIELDS[request.DESCRIPTOR.name]
     preview: PreviewChangeResponse = await screen.ask("PreviewChange", **{field: request})
     return preview
 
 
-async def _after_saving(screen: Screen, request: Message) -> str:
+async def _after_saving(screen: Screen, change: Change, request: Message) -> str:
     """Returns the notice. It previews again, since a resent form succeeds but changes nothing."""
     with suppress(RolegateError):  # as when the admin has demoted themselves
-        if (await _preview(screen, request)).changed:
+        if (await preview_of(screen, request)).changed:
             return "This was saved earlier, and has been changed since. Here is how it is now."
-    return "Saved. It counts from the very next call."
+    return change.saved
 
 
 async def _save(screen: Screen, change: Change, revision: str, request_id: str) -> bool:
@@ -173,7 +201,11 @@ async def no_form(_: object, form: Form) -> Response:
 
 
 class FormError(Exception):
-    """A form is filled in wrongly. The argument is the sentence to show next to it."""
+    """A form is filled in wrongly, or is out of date."""
+
+    def __init__(self, sentence: str, status: int = 400) -> None:
+        super().__init__(sentence)
+        self.status = status
 
 
 def text(form: Form, field: str) -> str:
@@ -187,30 +219,10 @@ def required(form: Form, field: str, complaint: str) -> str:
     return given
 
 
-def read_grant(form: Form, subject: str, who: str, then: str) -> Change:
-    """Reads a form of grant_parts.html. `who` is the user, group or role `subject` in words."""
-    fields = {"user": subject, "kind": text(form, "kind"), "object": text(form, "object")}
+def read_grant(form: Form) -> dict[str, Any]:
+    """Returns what a form of grant_parts.html grants or revokes."""
+    pattern = required(form, "object", "Type the address or object to grant.")
+    fields = {"kind": text(form, "kind"), "object": pattern}
     if form.get("action") == "revoke":
-        return Change(f"Take this from {who}?", "RevokeObject", fields, then, removes=True)
-    required(form, "object", "Type the address or object to grant.")
-    access = {"access": access_number(form.get("access", ""))}
-    return Change(f"Grant this to {who}?", "GrantObject", fields | access, then)
-
-
-def read_end(form: Form, name: str = "") -> datetime | None:
-    """Returns the expiry in the date and time fields of the `end` macro, or None if empty."""
-    day, clock = text(form, f"end_date.{name}"), text(form, f"end_time.{name}")
-    if not day:
-        if clock:  # they meant to set an expiry, so do not treat it as none
-            raise FormError("An end has a time but no date. Add the date, or clear the time.")
-        return None
-    try:
-        at = time.fromisoformat(clock or "00:00")
-        end = datetime.combine(date.fromisoformat(day), at, at.tzinfo or UTC).astimezone(UTC)
-    except (ValueError, OverflowError):
-        raise FormError("Write an end as a date such as 2030-01-31, and a time as 17:00.") from None
-    if end.year == date.max.year:
-        raise FormError("That end is too far away. For no end, leave it empty.")
-    if end <= datetime.now(UTC):
-        raise FormError(f"The end {end.date()} {end:%H:%M} UTC has passed. Choose a later one.")
-    return end
+        return fields
+    return fields | {"access": access_number(form.get("access", ""))}

@@ -1,23 +1,21 @@
 """The pages on which an admin invites people, and lists and withdraws invitations."""
 
 import secrets
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from grpc import StatusCode
 from starlette.responses import Response
 
 from rolegate.client import RolegateError
-from rolegate.client.requests import access_number
-from rolegate.console._forms import EditPage, FormError, read_end, text
+from rolegate.console import _names, _newcomers, _shown_secrets
+from rolegate.console._ends import read_first_end
+from rolegate.console._forms import EditPage, FormError, resent, text
+from rolegate.console._member_changes import who
 from rolegate.console._screen import Screen
 from rolegate.pages.serving import Form, redirect
-from rolegate.v1.invitation_pb2 import Invitation
+from rolegate.v1.invitation_pb2 import CreateInvitationResponse, Invitation
 
-_GRANTS_OFFERED = 3
-_DOUBLE_CLICK = timedelta(seconds=30)
-_SHOWN = "invitation_shown"  # a cookie that lists the invitations whose links this browser has got
-_SENT_BEFORE = "That form has made an invitation already, and its link cannot be shown again."
+_SENT_BEFORE = "That form was sent before, and its links cannot be shown again."
 
 
 class InvitationsPage(EditPage):
@@ -29,74 +27,94 @@ class InvitationsPage(EditPage):
         return screen.render("invitations.html", status, invitations=pending, paging=paging)
 
     async def read(self, screen: Screen, form: Form) -> Response:
-        done = await screen.ask("WithdrawInvitation", id=form.get("id", ""))
-        gone = "That invitation was not pending any more. If it was accepted, see Members."
-        notice = "Withdrawn. Its link does not work any more." if done.changed else gone
-        return screen.done(screen.url("invitations"), notice)
+        if not (ids := form.getlist("id")[: _names.MOST_LISTED]):
+            raise FormError("First tick the invitations to withdraw.")
+        done = [(await screen.ask("WithdrawInvitation", id=one)).changed for one in ids]
+        notice = "Withdrawn. Its link does" if sum(done) == 1 else "Withdrawn. Their links do"
+        notices = [f"{notice} not work any more."] if any(done) else []
+        if late := done.count(False):
+            notices.append(f"{late} had been accepted or withdrawn already. See Members.")
+        return screen.done(screen.url("invitations"), " ".join(notices))
 
 
 class InvitePage(EditPage):
-    """It has no review, since nothing changes until the person accepts."""
-
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
         if not screen.site.invites:
             return redirect(screen.url("new-member"))
         if "members" not in screen.access.tasks:
             return screen.refuse("Your role does not let you invite anyone.")
-        await screen.offer()
-        return screen.render(
-            "invite.html",
-            status,
-            typed=typed or Form({"user": screen.param("user")}),
-            grant_rows=range(_GRANTS_OFFERED),
-            request_id=secrets.token_urlsafe(16),
-        )
+        values = await _newcomers.form_values(screen, typed or Form({"user": screen.param("user")}))
+        return screen.render("invite.html", status, **values)
 
     async def read(self, screen: Screen, form: Form) -> Response:
         if not screen.site.invites:
             return redirect(screen.url("new-member"))
-        fields, listing = _fields(screen, form), screen.url("invitations")
-        cookie = screen.visit.pages.cookie(screen.visit.request, _SHOWN)
-        shown = [*filter(None, cookie.split("."))]
+        offers = await _read_offers(screen, form)
+        if form.get("step") != "save":
+            invitations = [Invitation(**offer) for offer in offers]
+            return screen.render(
+                "review_invitations.html",
+                invitations=invitations,
+                whom=who(screen, [one.user or one.email for one in invitations]),
+                fields=resent(form, [("request_id", secrets.token_urlsafe(16))]),
+            )
         try:
-            made = await screen.ask("CreateInvitation", **fields, request_id=form.get("request_id"))
+            return await _invite(screen, offers, form.get("request_id", ""))
         except RolegateError as error:
-            if error.code is StatusCode.NOT_FOUND:
-                return screen.done(listing, _SENT_BEFORE)
-            if error.reason == "REQUEST_ID_REUSED":
-                raise FormError("This form has been sent before. Send it again.") from None
+            if error.code is StatusCode.NOT_FOUND or error.reason == "REQUEST_ID_REUSED":
+                return screen.done(screen.url("invitations"), _SENT_BEFORE)
             raise
-        if not made.secret:
-            # A browser discards the answer to the first half of a double click, and so the link.
-            if made.invitation.id in shown or _age(made.invitation) > _DOUBLE_CLICK:
-                return screen.done(listing, _SENT_BEFORE)
-            await screen.ask("WithdrawInvitation", id=made.invitation.id)
-            made = await screen.ask("CreateInvitation", **fields)
-        link = f"{screen.site.url}/join#{made.secret}"
-        response = screen.render("invited.html", invitation=made.invitation, link=link)
-        screen.visit.pages.set_cookie(response, _SHOWN, ".".join([made.invitation.id, *shown][:20]))
-        return response
 
 
-def _fields(screen: Screen, form: Form) -> dict[str, Any]:
-    user, email = text(form, "user"), text(form, "email")
-    if bool(user) == bool(email):
-        either = "either an email or a user id" if screen.site.knows_emails else "the user id"
-        raise FormError(f"Type {either}.")
-    if not (roles := dict.fromkeys(form.getlist("role"))):
-        raise FormError("Choose at least one role.")
-    grants = [
-        {
-            "kind": text(form, f"kind.{row}"),
-            "object": pattern,
-            "access": access_number(form.get(f"access.{row}", "")),
-        }
-        for row in range(_GRANTS_OFFERED)
-        if (pattern := text(form, f"object.{row}"))
-    ]
-    timed = [{"name": role, "expire_time": read_end(form, role)} for role in roles]
-    return {"user": user, "email": email, "roles": timed, "grants": grants}
+async def _read_offers(screen: Screen, form: Form) -> list[dict[str, Any]]:
+    """Returns the fields of an invitation for each person."""
+    users = await _names.meant(screen, form, _names.read_list(form, "user"))
+    people = [{"email": email} for email in _names.read_list(form, "email")]
+    people += ({"user": user} for user in users)
+    if not people:
+        raise FormError(
+            f"Type or paste at least one {'email' if screen.site.knows_emails else 'user id'}."
+        )
+    _newcomers.require_role_or_group(screen, form)
+    roles, group = dict.fromkeys(form.getlist("role")), text(form, "other")
+    gifts = {
+        "roles": [{"name": role, "expire_time": read_first_end(form, role)} for role in roles],
+        "groups": [{"name": group, "expire_time": read_first_end(form)}] if group else [],
+        "grants": _newcomers.read_grants(form),
+    }
+    return [person | gifts for person in people]
 
 
-def _age(invitation: Invitation) -> timedelta:
-    return datetime.now(UTC) - invitation.create_time.ToDatetime(UTC)
+async def _invite(screen: Screen, offers: list[dict[str, Any]], request_id: str) -> Response:
+    """Makes every invitation or none, and shows their links.
+
+    The second half of a double click finds the first invitation made, without its secret. It then
+    replaces each one that the first half made.
+    """
+
+    async def create(number: int) -> CreateInvitationResponse:
+        request = offers[number] | {"request_id": f"{request_id}.{number}"}
+        answer: CreateInvitationResponse = await screen.ask("CreateInvitation", **request)
+        return answer
+
+    first = await create(0)
+    if not first.secret:
+        if not _shown_secrets.was_lost(screen.visit, first.invitation):
+            return screen.done(screen.url("invitations"), _SENT_BEFORE)
+        if resend := _shown_secrets.ask_to_resend(screen.visit, first.invitation):
+            return resend
+    made = []
+    try:
+        for number, offer in enumerate(offers):
+            one = await create(number) if number else first
+            if not (one.secret or first.secret):
+                await screen.ask("WithdrawInvitation", id=one.invitation.id)
+                one = await screen.ask("CreateInvitation", **offer)
+            made += [one] if one.secret else []
+    except RolegateError:
+        for one in made:
+            await screen.ask("WithdrawInvitation", id=one.invitation.id)
+        raise
+    response = screen.render("invited.html", made=made, join_url=f"{screen.site.url}/join")
+    _shown_secrets.remember(screen.visit, response, made[0].invitation)
+    return response

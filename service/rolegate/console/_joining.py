@@ -106,7 +106,7 @@ class JoinPages:
 def _failed(visit: Visit, error: RolegateError, email: str) -> Response:
     if error.code not in STATUSES:
         raise error
-    why = _words.sentence(str(error))
+    why = _words.sentence(error)
     if error.code is StatusCode.FAILED_PRECONDITION:  # with rules in files, it would name a path
         why = "This invitation cannot be accepted any more; ask for a new one."
     return render(visit, "not_accepted.html", STATUSES[error.code], why=why, email=email)

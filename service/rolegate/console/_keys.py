@@ -8,7 +8,6 @@ from starlette.responses import Response
 
 from rolegate.client import Caller, RolegateError
 from rolegate.client.interface import AdminClient
-from rolegate.console._credentials import CredentialsPage as CredentialsPage
 from rolegate.console._new_key import NewKeyForm
 from rolegate.console._screen import Paging, permission_labels, render
 from rolegate.pages.serving import Form, Visit, redirect

@@ -13,7 +13,8 @@ from rolegate.client import RolegateError
 from rolegate.client.interface import AdminClient
 from rolegate.common import durations
 from rolegate.console import _shown_secrets, _words
-from rolegate.console._forms import FormError, read_end, required, text
+from rolegate.console._ends import read_first_end
+from rolegate.console._forms import FormError, required, text
 from rolegate.console._screen import permission_labels, render
 from rolegate.mcp._failures import SUSPENDED
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
@@ -102,7 +103,7 @@ class NewKeyForm:
             request_id=form.get("request_id", ""),
             actor=self._visit.user,
         )
-        if end := read_end(form):
+        if end := read_first_end(form):
             request.expire_time.FromDatetime(end)
         if not form.get("anyway") and not await self._opens_something(scopes):
             raise _OpensNothing(

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate.client.paging import all_pages
+from rolegate.common.text import folded
 from rolegate.console._forms import (
     Change,
     EditPage,
@@ -41,6 +42,11 @@ class NewRolePage(EditPage):
 
     async def read(self, screen: Screen, form: Form) -> Change:
         name = required(form, "name", "Give the role a name.")
+        for other in await all_definitions(screen):
+            if other.name != name and folded(other.name) == folded(name):
+                raise FormError(
+                    f"There is a role {other.name}. Choose a name that is less like it."
+                )
         there = screen.url("role", name=name)
         return Change(f"Create the role {name}?", "CreateRole", _definition(form, name), there)
 
@@ -79,6 +85,8 @@ class RolePage(EditPage):
             typed=typed or Form(),
             definition=kept or Form(stored),
             seen=kept.get("seen", "") if kept else _seen(own),
+            including=sorted({one.name for one in definitions if name in one.includes}),
+            **await _holders(screen, name),
             **_catalog(matrix),
         )
 
@@ -89,7 +97,10 @@ class RolePage(EditPage):
         name = screen.param("name")
         here = screen.url("role", name=name)
         if form.get("action") in ("grant", "revoke"):
-            return read_grant(form, ROLE + name, f"the role {name}", here)
+            fields = read_grant(form) | {"user": ROLE + name}
+            if "access" in fields:
+                return Change(f"Grant this to the role {name}?", "GrantObject", fields, here)
+            return Change(f"Take this from the role {name}?", "RevokeObject", fields, here, True)
         is_shared = bool(_own_and_shared(screen, await all_definitions(screen))[1].name)
         if form.get("action") == "define":
             fields = _definition(form, name) | {"in_addition": is_shared}
@@ -103,6 +114,22 @@ class RolePage(EditPage):
         fields = {"name": name, "move_members_to": text(form, "heir")}
         question = f"Delete the role {name}?"
         return Change(question, "DeleteRole", fields, screen.url("roles"), removes=True)
+
+
+async def _holders(screen: Screen, role: str) -> dict[str, Any]:
+    people_paging, groups_paging = screen.paging("people_"), screen.paging("groups_")
+    people = await screen.items(people_paging, "ListMembers", "members", role=role)
+    groups = []
+    if screen.access.has_groups:
+        fields = {"role": role, "omit_members": True}
+        groups = await screen.items(groups_paging, "ListGroups", "groups", **fields)
+    return {
+        "people": people,
+        "people_paging": people_paging,
+        "changeable": await screen.changeable([one.user for one in people]),
+        "groups": groups,
+        "groups_paging": groups_paging,
+    }
 
 
 async def all_definitions(screen: Screen) -> list[Role]:

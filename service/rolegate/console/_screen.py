@@ -1,6 +1,6 @@
 """What the console's pages share: paging, requests to the service, and the `Screen`."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -148,7 +148,7 @@ class Site:
                 screen = Screen(self, visit, admin, workspace, access)
                 return await page(screen, *given, **named)
             except AdminRefused as refused:
-                why = _words.sentence(str(refused))
+                why = _words.sentence(refused)
                 return screen.refuse(why) if screen else render(visit, "refused.html", 403, why=why)
 
         return enter
@@ -169,6 +169,8 @@ class Screen:
     error: str = ""  # what is wrong with the form or the search that was sent
     # The names and emails in every answer so far, by user. The macro `person` shows them.
     profiles: dict[str, Profile] = field(default_factory=dict)
+    # For each name in the form that is nearly someone's, whom it may stand for.
+    lookalikes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def tabs(self) -> list[tuple[str, str]]:
@@ -183,6 +185,15 @@ class Screen:
     def object_kinds(self) -> Sequence[ObjectKind]:
         """The kinds that a role can be granted: all but "address"."""
         return self.access.kinds[1:]
+
+    @property
+    def may_view(self) -> bool:
+        return "view" in self.access.tasks
+
+    def group_in(self, subject: str) -> str:
+        """Returns NAME for "group:NAME", or "" for a user."""
+        is_group = self.access.has_groups and subject.startswith(_words.GROUP)
+        return subject.removeprefix(_words.GROUP) if is_group else ""
 
     def may_change(self, task: str) -> bool:
         return task in self.access.tasks and not self.access.rules_from_files
@@ -224,10 +235,17 @@ class Screen:
         access = await self.ask("GetAdminAccess", users=users, omit_grants=True)
         return list(access.beyond_own_access)
 
+    async def changeable(self, users: Sequence[str]) -> list[str]:
+        """Returns those of the people whose roles and grants the admin may change."""
+        if not (users and self.may_change("members")):
+            return []
+        locked = await self.locked(users)
+        return [user for user in users if user not in locked]
+
     async def look_up(self, users: Iterable[str]) -> None:
         """Adds to `profiles` some people whom an answer named without their profiles."""
         wanted = [user for user in dict.fromkeys(users) if user not in self.profiles][:_MOST_NAMED]
-        if wanted and "view" in self.access.tasks:
+        if wanted and self.may_view:
             with suppress(InvalidRequest):  # an id that was typed may be invalid
                 await self.ask("ListPeople", users=wanted, page_size=_MOST_NAMED)
 
@@ -236,7 +254,7 @@ class Screen:
 
         The admin must pick one, since anyone can take another person's id as their name.
         """
-        if typed and "view" in self.access.tasks:
+        if typed and self.may_view:
             with suppress(InvalidRequest):
                 found = (await self.ask("ListPeople", search=typed, page_size=PAGE)).people
                 return [] if any(one.user == typed for one in found) else found
@@ -247,7 +265,7 @@ class Screen:
         try:
             return await self.ask(method, **fields)
         except InvalidRequest as error:
-            self.error = _words.sentence(str(error))
+            self.error = _words.sentence(error)
             return None
 
     async def items(self, paging: Paging, method: str, field: str, /, **fields: object) -> Any:
@@ -271,6 +289,7 @@ class Screen:
 
 
 def render(visit: Visit, template: str, status: int = 200, /, **values: Any) -> Response:
-    notice = visit.notice().get("notice", "") if visit.request.method == "GET" else ""
-    usual = {"screen": None, "error": "", "notice": notice}
+    answers_post = visit.request.method == "POST"  # then layout.html has a script
+    notice = "" if answers_post else visit.notice().get("notice", "")
+    usual = {"screen": None, "error": "", "notice": notice, "scripts": answers_post}
     return visit.render(f"console/{template}", status, **usual | values)

@@ -1,0 +1,69 @@
+"""When a role, a place in a group or a key ends: what the macro `end` offers, and reading it."""
+
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Final, Literal
+
+from rolegate.common import durations
+from rolegate.console._forms import REVIEWED_AT, FormError, text
+from rolegate.pages.serving import Form
+
+KEEP: Final = "keep"  # the service decides, so that nobody's access lasts longer by accident
+
+_LENGTHS = {
+    timedelta(hours=1): "In an hour",
+    timedelta(hours=8): "In 8 hours",
+    timedelta(days=1): "In a day",
+    timedelta(weeks=1): "In a week",
+    timedelta(days=30): "In 30 days",
+    timedelta(days=90): "In 90 days",
+    timedelta(days=365): "In a year",
+}
+
+
+def lengths(latest: datetime | None) -> list[tuple[str, str]]:
+    """Returns the value and the title of each length that ends by `latest`."""
+    now = datetime.now(UTC)
+    fitting = (span for span in _LENGTHS if latest is None or now + span <= latest)
+    return [(durations.written(span), _LENGTHS[span]) for span in fitting]
+
+
+def read_end(form: Form, name: str = "") -> datetime | Literal["keep"] | None:
+    """Returns the end that was chosen, None for never, or KEEP.
+
+    The date and time count only if "On a date" is chosen, since they are hidden otherwise.
+    """
+    day, clock = text(form, f"end_date.{name}"), text(form, f"end_time.{name}")
+    choice = form.get(f"end.{name}", "date" if day or clock else KEEP)
+    if choice == KEEP:
+        return KEEP
+    if choice == "never":
+        return None
+    if choice == "date" and not day:  # a browser sends a date that is half typed as empty
+        raise FormError("The date of an end is missing or incomplete. Fill in all of it.")
+    try:
+        if span := durations.parse(choice):
+            end = _start(form) + span
+        elif choice == "date":
+            end = datetime.combine(date.fromisoformat(day), time.fromisoformat(clock or "00:00"))
+        else:
+            end = datetime.fromisoformat(choice)
+        end = end.replace(tzinfo=end.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise FormError("Write an end as a date such as 2030-01-31, and a time as 17:00.") from None
+    if end.year == date.max.year:
+        raise FormError("That end is too far away. For no end, choose “Never”.")
+    if end <= datetime.now(UTC):
+        raise FormError(f"The end {end.date()} {end:%H:%M} UTC has passed. Choose a later one.")
+    return end
+
+
+def read_first_end(form: Form, name: str = "") -> datetime | None:
+    """Reads the end of something new, which has none to keep."""
+    end = read_end(form, name)
+    return None if end == KEEP else end
+
+
+def _start(form: Form) -> datetime:
+    """A length counts from the review, so that what is saved is the end that was shown."""
+    start = datetime.fromisoformat(form[REVIEWED_AT]) if REVIEWED_AT in form else datetime.now(UTC)
+    return start.replace(second=0, microsecond=0)  # so both halves of a double click agree

@@ -122,7 +122,7 @@ async def test_only_people_in_the_directory_are_added_directly(
 async def test_leaving_says_what_stands_in_the_way(account_client):
     app = host(account_client, groups=lambda request: ["admins"])
     olga, vera = [await Person(app, user).open("leave") for user in ("olga", "vera")]
-    assert "no permanent Owner" in (await olga.press("Yes, leave")).text
+    assert ("no permanent Owner" in olga.text, olga.buttons) == (True, [])
     assert "still a member of acme, because" in (await vera.press("Yes, leave")).text
 
 

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rolegate.client import Caller, RolegateError
+from rolegate.client import AdminRefused, Caller, RolegateError
 from rolegate.client.interface import AdminClient
 from rolegate.console import _words
 from rolegate.console._forms import STATUSES, EditPage
@@ -116,7 +116,15 @@ class LeavePage(EditPage):
     async def render(self, screen: Screen, typed: Form | None, status: int) -> Response:
         if screen.admin.operator:
             return redirect(screen.url("members"))
-        return screen.render("leave.html", status)
+        preview, obstacle = None, ""
+        if not screen.access.rules_from_files:
+            try:
+                leaving = screen.request("LeaveWorkspace")
+                preview = await screen.ask("PreviewChange", leave_workspace=leaving)
+            except AdminRefused as refused:  # as the last owner is
+                obstacle = _words.sentence(refused)
+        values = {"preview": preview, "labels": await screen.labels(), "obstacle": obstacle}
+        return screen.render("leave.html", status, **values)
 
     async def read(self, screen: Screen, form: Form) -> Response:
         groups = (await screen.ask("LeaveWorkspace")).remaining_groups

@@ -26,7 +26,7 @@ async def test_a_viewer_and_outsiders_get_nothing_from_any_page(as_, rpc, accoun
     call(rpc, "CreateApiKey", user="adam", workspace="acme", name="adams-key")
     verdict(rpc, "adam", tool="pay")
     pages = every_page(host(account_client))
-    assert len(pages) == 24
+    assert len(pages) == 26
     for page in set(pages) - {"join", "invitation", "leave", "approvals"}:  # which need no task
         seen = {user: await as_(user).open(page, **ABOUT) for user in ("vera", "globex-boss")}
         nowhere = await as_("globex-boss").open(page, "no-such-place", **ABOUT)
@@ -86,7 +86,7 @@ async def test_the_admin_token_gives_the_pages_no_more(tenants_service, rpc):
 async def test_the_groups_of_a_sign_in_count_if_the_host_gives_them(account_client):
     app = host(account_client, groups=lambda request: ["admins"])
     page = await (await Person(app, "zoe").get("/admin")).follow("acme")
-    assert "Invite a person" in page.link_labels()
+    assert "Invite people" in page.link_labels()
 
 
 async def test_with_a_page_for_invitations_the_console_makes_nobody_a_member(account_client):

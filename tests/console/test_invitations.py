@@ -95,7 +95,7 @@ async def test_form_errors_say_why_and_keep_what_was_typed(app, rpc):
         ({"object.0": "ceo@acme.example"}, 403, "so you cannot give it"),
     ):
         page = await form.press("Review", {"email": "z@e.example", "role": "Viewer"} | fields)
-        page = await page.press("Make the link") if "Make the link" in page.buttons else page
+        page = await page.press(page.buttons[0]) if "Go back" in page.buttons else page
         assert (page.status, words in page.text) == (status, True)
         assert page.typed("Review")["email"] == ["z@e.example"]
     assert not pending(rpc)

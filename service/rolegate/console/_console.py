@@ -25,6 +25,7 @@ from rolegate.console import (
     _member,
     _members,
     _newcomers,
+    _remedies,
     _roles,
     _servers,
     _suspensions,
@@ -59,6 +60,7 @@ _PAGES_WITH_FORMS: dict[str, EditPage | _credentials.CredentialsPage | Approvals
     "member": _member.MemberPage(),
     "selected": _member.SelectedPage(),
     "new-member": _newcomers.NewMemberPage(),
+    "allow": _remedies.AllowPage(),
     "suspend": _suspensions.SuspendPage(),
     "resume": _suspensions.ResumePage(),
     "invite": _invitations.InvitePage(),
@@ -183,10 +185,10 @@ async def _start_page(site: Site, visit: Visit) -> Response:
 
 
 async def _first_tab(screen: Screen) -> Response:
-    """Redirects to the first tab that the admin may see."""
+    """Redirects to the first tab that they may see, or else to what they can reach themselves."""
     for _, path in screen.tabs:
         return redirect(screen.url(path))
-    return screen.refuse(f"Your role in this {screen.access.workspace_noun} opens no admin page.")
+    return redirect(screen.url("reach", user=screen.visit.user))
 
 
 def operator_site(

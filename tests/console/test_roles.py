@@ -19,9 +19,9 @@ async def test_a_role_is_created_changed_and_deleted(as_, rpc):
     form = await (await as_("olga").open("roles")).follow("Create a role")
     taken = await form.press("Review", name="Viewer", permission="bill")
     assert (taken.status, taken.typed("Review")["permission"]) == (409, ["bill"])
-    assert 'Role "Viewer" is already built in.' in taken.text
+    assert "There is a role named Viewer already." in taken.text
     twin = await form.press("Review", name="viewer", permission="bill")
-    assert 'Role "viewer" differs from another only in case; did you mean "Viewer"?' in twin.text
+    assert "The name viewer differs from the role Viewer only in case." in twin.text
     role = await (await taken.press("Review", name="Clerk", include="Viewer")).press("Save")
     call(rpc, "SetMember", workspace="acme", user="nina", roles=["Clerk"])
     assert verdict(rpc, "nina", tool="pay") == "allowed"

@@ -61,7 +61,6 @@ def sentence(error: RolegateError | str) -> str:
     if isinstance(error, AdminRefused) and error.refusal.code == "task_closed":
         return _TASK_CLOSED
     text = error if isinstance(error, str) else error.plain_message
-    text = re.sub(r"^(Refused \(\w+\)|(p|g2?), .*?): ", "", text)
     text = text[0].upper() + text[1:] if _PLAIN_WORD.match(text) else text
     return text if text.endswith((".", "?")) else f"{text}."
 

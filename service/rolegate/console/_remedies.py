@@ -1,9 +1,8 @@
 """Turns the remedies of Why? into changes, so that each takes one review and one save."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from rolegate.client.requests import access_number
 from rolegate.common.rule_lines import split_line
 from rolegate.console import _words
 from rolegate.console._call import Call, entries_in
-from rolegate.console._forms import STATUSES, Change, EditPage, FormError, fingerprint
+from rolegate.console._forms import STATUSES, Change, EditPage, FormError, fingerprint, preview_of
+from rolegate.console._member_changes import MemberChange, held_by, together
 from rolegate.console._roles import all_definitions
 from rolegate.console._screen import Screen
 from rolegate.console._words import ROLE
@@ -134,8 +134,7 @@ def _other_way(screen: Screen, call: Call, gift: _Gift, error: RolegateError) ->
     note = _words.sentence(error)
     if error.reason == "INVITATION_NEEDED":
         if screen.site.invites or screen.site.invite_url:
-            page = "invite" if screen.site.invites else "new-member"
-            return Offer("Invite them", screen.url(page), note)
+            return Offer("Invite them", screen.url("invite", user=call.user), note)
     elif gift.role and error.code is StatusCode.FAILED_PRECONDITION:  # their membership has ended
         return Offer("Choose an end on their page", screen.url("member", user=call.user), note)
     return Offer(note=note)
@@ -143,11 +142,6 @@ def _other_way(screen: Screen, call: Call, gift: _Gift, error: RolegateError) ->
 
 def _needs_at_most_a_grant(step: ExplainStep) -> bool:
     return step.passed or step.about in ("address", "object", "confirmation", "approval")
-
-
-async def preview_of(screen: Screen, request: Any) -> None:
-    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", request.DESCRIPTOR.name.removesuffix("Request"))
-    await screen.ask("PreviewChange", **{name.lower(): request})
 
 
 async def _call(screen: Screen) -> Call:
@@ -180,16 +174,16 @@ async def _to_role(screen: Screen, call: Call, gift: _Gift) -> Change:
 async def _to_person(screen: Screen, call: Call, gift: _Gift) -> Change:
     if not screen.may_change("members"):
         raise FormError("Your role does not let you change members.")
-    changes = [{"grant_object": grant} for grant in gift.grants]
+    changes: list[MemberChange] = [{"grant_object": grant} for grant in gift.grants]
     question, warning = f"Grant this to {call.user}?", ""
     if gift.role:
-        held = next(iter((await screen.ask("ListPeople", users=[call.user])).people), Member())
+        held = (await held_by(screen, [call.user]))[call.user]
+        assert isinstance(held, Member)  # a group makes no calls
         changes.append({"set_member": await _with_role(screen, call.user, held, gift.role)})
         question = f"Give {call.user} the role {gift.role}{' and a grant' * bool(gift.grants)}?"
         if (held.groups or call.groups) and not (held.roles or held.timed_roles):
             warning = "The role would be their own, so it stays if they leave their groups."
-    fields = {"changes": changes}
-    return Change(question, "ChangeMembers", fields, call.url(screen), warning=warning)
+    return replace(together(question, changes, call.url(screen)), warning=warning)
 
 
 async def _with_role(screen: Screen, user: str, held: Member, role: str) -> dict[str, Any]:

@@ -130,7 +130,7 @@ async def test_with_rules_in_files_the_pages_say_which_to_edit(tmp_path):
             assert re.search(f"Edit roles.csv.* in {folder}", shown.text), page
             assert "post" not in [form["method"] for form in shown.forms]
         assert str(folder) not in (await mina.open("members")).text
-        assert "--decision-log database" in (await olga.open("activity")).text
+        assert "Ask the operator to turn that on" in (await olga.open("activity")).text
         assert "No key or app" in (await olga.open("keys")).text
         assert "needs a database" in (await olga.get("/admin/account/keys")).text
         assert "What would allow it" in (await olga.open("why", **ABOUT)).text

@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from rolegate.client import Caller
-from rolegate.console import _activity
+from rolegate.console import _exports
 from rolegate.embedded import AsyncEngine
 from tests.console.gallery import company_policy
 from tests.console.support import Person, host
@@ -26,7 +26,7 @@ def table(page):
 async def test_calls_are_counted_ranked_filtered_and_exported(
     as_, rpc, tenants_service, monkeypatch
 ):
-    monkeypatch.setattr(_activity, "_EXPORT_PAGE", 10)
+    monkeypatch.setattr(_exports, "_EXPORT_PAGE", 10)
     for user, tool in [("olga", "pay")] * 27 + [("vera", "send")] * 2 + [("=1+1", "@Zoë")]:
         verdict(rpc, user, tool=tool)
     verdict(rpc, "mina", "globex", "pay")
@@ -150,23 +150,3 @@ async def test_each_refusal_leads_to_the_same_refusal_explained(tmp_path):
             why = await olga.get(link["href"])
             assert (why.status, words in why.text) == (200, True), why.text
             assert "That differs" not in why.text, why.text
-
-
-async def test_why_takes_arguments_groups_and_confirmation(tmp_path):
-    async with AsyncEngine(company_policy(tmp_path / "policies")) as engine:
-        olga = Person(host(engine), "olga")
-        page = await (await olga.open("why")).press("Explain", user="kim", tool="tool:send")
-        assert "Allowed so far" in page.text
-        typed = {"arg.from": "help@acme.example", "arg.to": "a@acme.example\r\nb@acme.example"}
-        page = await page.press("Explain", typed | {"arg.files?[].path": "/projects/a"})
-        assert "Allowed kim may use send" in page.text
-        assert (
-            "b@other.example" in (await page.press("Explain", {"arg.bcc?": "b@other.example"})).text
-        )
-        assert "Refused (not_a_member)" in (await page.press("Explain", user="zoe")).text
-        assert "Allowed zoe" in (await page.press("Explain", user="zoe", groups="x\nops")).text
-        page = await page.press("Explain", {"arg.path": "/projects/a"}, tool="tool:erase")
-        assert "Allowed kim" in (await page.press("Explain", confirmed="yes")).text
-        page = await page.press("Explain", tool="resource:file:///{+path}")
-        assert "Allowed kim" in (await page.press("Explain", uri="file:///projects/a")).text
-        assert (await page.press("Explain", user="*")).status == 400

@@ -60,12 +60,17 @@ async def test_a_roles_objects_are_listed_added_and_removed_on_its_page(engine, 
     assert not (await may_refund()).allowed
     page = await review.press("Save")
     assert (await may_refund()).allowed
-    await (await page.press("Remove 0..900")).press("Yes, remove")
+    await (await page.press("Remove any amount from 0 to 900")).press("Yes, remove")
     assert not (await may_refund()).allowed
 
 
 async def test_a_persons_pages_say_what_roles_give_and_what_is_left_out(olga):
-    says(await olga.open("member", user="sam"), "From their roles", "0 to 500", "from Clerk")
+    says(
+        await olga.open("member", user="sam"),
+        "From their groups and roles",
+        "0 to 500",
+        "from Clerk",
+    )
     reach = await olga.open("reach", user="kim")
     says(reach, "file /home/kim/** read and write the role Clerk", APPROVAL, LIMIT)
     says(reach, "file /srv/** apart from /srv/payroll/**, which is protected")
@@ -85,7 +90,9 @@ async def test_activity_and_why_explain_limits_approvals_and_permissions(engine,
         page, "used up the tool's limit", "had to approve", "denied the call", "permission approve"
     )
     says(await page.follow("Why was open"), "knows nothing of earlier calls")
-    says(await page.follow("Why was approve"), "may not use “Approve refunds”", "has the role Senior")
+    says(
+        await page.follow("Why was approve"), "may not use “Approve refunds”", "has the role Senior"
+    )
 
     payroll = await olga.open("why", user="kim", tool="open", **{"arg.path": "/srv/payroll/a"})
     says(payroll, "is protected, and no grant inside")

@@ -165,11 +165,11 @@ async def test_the_errors_of_the_service(account_client, admin, method, fields, 
 
 async def test_a_form_and_why_in_a_browser(page, site):
     await page.goto(site + path("new-role"))
-    await page.get_by_label("Name").fill("viewer")
+    await page.get_by_label("Name").fill("Viewer")
     await page.get_by_label("Pay").check()
     await press(page, "Review")
     error = await page.get_by_role("alert").inner_text()
-    assert error == "The name viewer differs from the role Viewer only in case."
+    assert error == "There is a role named Viewer already."
 
     await page.goto(site + path("why", user="tia", tool="pay", groups="admins"))
     await unfold(page)

@@ -21,7 +21,7 @@ async def test_a_role_is_created_changed_and_deleted(as_, rpc):
     assert (taken.status, taken.typed("Review")["permission"]) == (409, ["bill"])
     assert "There is a role named Viewer already." in taken.text
     twin = await form.press("Review", name="viewer", permission="bill")
-    assert "The name viewer differs from the role Viewer only in case." in twin.text
+    assert "There is a role Viewer. Choose a name that is less like it." in twin.text
     role = await (await taken.press("Review", name="Clerk", include="Viewer")).press("Save")
     call(rpc, "SetMember", workspace="acme", user="nina", roles=["Clerk"])
     assert verdict(rpc, "nina", tool="pay") == "allowed"

@@ -24,9 +24,11 @@ async def test_the_form_keeps_to_the_limit_and_the_lists_mark_old_keys(tmp_path)
         append(folder / "catalog.toml", "[keys]", 'max_age = "12h"')
 
         form = await (await mina.get("/admin/account/keys")).press("Make a key", workspace="acme")
-        assert "Leave it empty for 12 hours, the longest that a key may last." in form.text
+        assert "A key may last at most 12 hours." in form.text
+        assert form.offered["end."] == ["keep", "1h", "8h", "date"]
         typed = {"name": "Fresh", "access": "all"}
-        refused = await form.press("Make the key", typed | {"end_date.": str(in_days(2).date())})
+        late = {"end.": "date", "end_date.": str(in_days(2).date())}
+        refused = await form.press("Make the key", typed | late)
         assert (refused.status, "A new key may last at most 12 hours" in refused.text) == (
             400,
             True,

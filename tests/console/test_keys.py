@@ -76,7 +76,7 @@ async def test_an_owner_restores_one_key_and_an_admin_all_that_an_edit_held(
     assert [sends(rpc, key) for key in (own, cron, sync)] == ["allowed", "allowed", "invalid_token"]
     assert "Chat, an app of vera" in question.text
     assert "Restored 2. Still on hold: 1" in (await question.press("Restore them all")).text
-    assert "held key" in (await as_("adam").open("history")).text
+    assert "), on hold:" in (await as_("adam").open("history")).text
 
     sql(tenants_service.url, "DELETE FROM casbin_rule WHERE v0 = 'mina'")
     apply(tenants_service.url, tenants_service.policies)
@@ -101,7 +101,7 @@ async def test_back_and_reload_refill_no_form_and_make_no_second_key(account_cli
         await button(page, "Make the key").click()
         await expect(page.locator("textarea")).to_be_visible()
         await page.reload()
-        await expect(page.get_by_text("cannot be shown again")).to_be_visible()
+        await expect(page.get_by_label("Name").first).to_have_value("")
     assert (sends(rpc, secret), len(call(rpc, "ListApiKeys", user="mina").keys)) == ("allowed", 2)
 
 

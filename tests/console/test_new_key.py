@@ -1,5 +1,7 @@
 """The key form makes no key that cannot do what its owner chose."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 from playwright.async_api import expect
 
@@ -59,9 +61,24 @@ async def test_a_key_that_opens_no_tool_is_made_only_on_purpose(page, site, rpc)
     assert not call(rpc, "ListApiKeys", user="olga").keys
 
     await page.get_by_label("Make it anyway").check()
+    await expect(page.get_by_label("Ends")).to_have_value("90d")
+    await page.get_by_label("Ends").select_option(label="In a week")
     await press(page, "Make the key")
     [key] = call(rpc, "ListApiKeys", user="olga").keys
     assert list(key.scopes.permissions) == ["audit"]
+    assert round((key.expire_time.seconds - key.create_time.seconds) / 86400) == 7
+
+
+async def test_a_length_counts_from_the_form_unless_it_was_left_open(engine):
+    mina, now = Person(host(engine), "mina"), datetime.now(UTC).replace(second=0, microsecond=0)
+    for name, minutes in (("recent", 2), ("stale", 600)):
+        shown = (now - timedelta(minutes=minutes)).isoformat()
+        fields = {"name": name, "access": "all", "end.": "8h", "reviewed_at": shown}
+        await (await mina.get(FORM)).press("Make the key", fields)
+    keys = (await call(engine, "ListApiKeys", user="mina")).keys
+    ends = {key.name: key.expire_time.ToDatetime(UTC) - now for key in keys}
+    assert ends["recent"] == timedelta(hours=8, minutes=-2)
+    assert ends["stale"] >= timedelta(hours=8)
 
 
 async def test_the_secret_comes_with_the_addresses_that_the_key_reaches(engine):
@@ -86,7 +103,7 @@ async def test_an_address_that_the_owner_cannot_use_at_all_is_refused(engine):
         ("olga", "ceo@mail.acme.example", "You do not have ceo@mail.acme.example,"),
         ("mina", "desk@globex.example", "You do not have desk@globex.example,"),  # only in globex
         ("vera", "*", "You do not have any address,"),
-        ("adam", "Help <help>", '"help" is not an address'),
+        ("adam", "Help <help>", '"help" is neither one address'),
         ("olga", " ".join(f"{n}@acme.example" for n in range(101)), "limit of 100 addresses"),
     ]:
         refused = await make(engine, user, typed)

@@ -13,8 +13,8 @@ from rolegate.client import RolegateError
 from rolegate.client.interface import AdminClient
 from rolegate.common import durations
 from rolegate.console import _shown_secrets, _words
-from rolegate.console._ends import read_first_end
-from rolegate.console._forms import FormError, required, text
+from rolegate.console._ends import KEEP, read_first_end
+from rolegate.console._forms import REVIEWED_AT, FormError, required, text
 from rolegate.console._screen import permission_labels, render
 from rolegate.mcp._failures import SUSPENDED
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
@@ -23,7 +23,8 @@ from rolegate.v1 import account_pb2 as pb
 from rolegate.v1.common_pb2 import AddressAllowlist, Scopes
 from rolegate.v1.policy_pb2 import Caller, ListAllowedToolsRequest, WhoAmIRequest, WhoAmIResponse
 
-_USUAL_LIFE = timedelta(days=90)  # what the form suggests if the catalog sets no limit
+_USUAL_LIFE = "90d"  # what the form suggests if the catalog sets no limit
+_STALE = timedelta(minutes=10)
 _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
 _QUOTED_NAME = re.compile(r'"[^"]*+"(?=\s*+<)')
 
@@ -51,10 +52,9 @@ class NewKeyForm:
             return render(self._visit, "refused.html", 403, why=why)
         offer, limit = Offer({self._workspace: me}, None), self._max_age
         if typed is None:
-            end = "" if limit else (datetime.now(UTC) + _USUAL_LIFE).date().isoformat()
-            typed = Form(
-                {"access": "" if offer.reading_opens_no_tool else "read", "end_date.": end}
-            )
+            access = "" if offer.reading_opens_no_tool else "read"
+            typed = Form({"access": access, "end.": KEEP if limit else _USUAL_LIFE})
+        now = datetime.now(UTC)
         return render(
             self._visit,
             "new_key.html",
@@ -64,7 +64,8 @@ class NewKeyForm:
             me=me,
             offer=offer,
             typed=typed,
-            request_id=secrets.token_urlsafe(16),
+            own={"request_id": secrets.token_urlsafe(16), REVIEWED_AT: now.isoformat()},
+            latest=now + limit if limit else None,
             max_age=durations.in_words(limit) if limit else "",
         )
 
@@ -103,7 +104,7 @@ class NewKeyForm:
             request_id=form.get("request_id", ""),
             actor=self._visit.user,
         )
-        if end := read_first_end(form):
+        if end := _read_end(form):
             request.expire_time.FromDatetime(end)
         if not form.get("anyway") and not await self._opens_something(scopes):
             raise _OpensNothing(
@@ -146,6 +147,16 @@ class NewKeyForm:
         listed = await self._client.call(self._client.policy.ListAllowedTools, request)
         entries = *listed.tools, *listed.prompts, *listed.resources
         return any(scopes is None or entry.requires for entry in entries)
+
+
+def _read_end(form: Form) -> datetime | None:
+    """A length counts from when the form was shown, so both halves of a double click agree.
+
+    If the form was left open, it counts from now, or a short-lived key could be born expired.
+    """
+    is_stale = form.get(REVIEWED_AT, "") < (datetime.now(UTC) - _STALE).isoformat()
+    kept = [pair for pair in form.multi_items() if not (is_stale and pair[0] == REVIEWED_AT)]
+    return read_first_end(Form(kept))
 
 
 def _read_allowlist(typed: str) -> AddressAllowlist | None:

@@ -99,7 +99,8 @@ VISITORS = [
     *(("database", user) for user in (*TASKS, "view-members", "view-roles")),
     ("files", "olga"),
 ]
-TYPED = {"user": "newcomer", "object": "help@acme.example", "name": "New"}  # into empty fields
+# What goes into an empty field of that name.
+TYPED = {"user": "newcomer", "name": "newcomer", "object": "help@acme.example"}
 # Whose pages differ enough for each to be seen. One stands for all the other people and roles.
 NOTABLE = {"olga", "mina", "tia", "sue", "ida", "group:support", "Owner", "Clerk"}
 CONTROLS = re.compile(r"</?(?:form|select)\b[^>]*>|<(?:a|input|textarea|option|button)\b[^>]*>")

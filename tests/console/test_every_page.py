@@ -100,7 +100,7 @@ VISITORS = [
     ("files", "olga"),
 ]
 # What goes into an empty field of that name.
-TYPED = {"user": "newcomer", "name": "newcomer", "object": "help@acme.example"}
+TYPED = dict.fromkeys(("user", "name", "other"), "newcomer") | {"object": "help@acme.example"}
 # Whose pages differ enough for each to be seen. One stands for all the other people and roles.
 NOTABLE = {"olga", "mina", "tia", "sue", "ida", "group:support", "Owner", "Clerk"}
 CONTROLS = re.compile(r"</?(?:form|select)\b[^>]*>|<(?:a|input|textarea|option|button)\b[^>]*>")

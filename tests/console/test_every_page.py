@@ -103,6 +103,7 @@ VISITORS = [
 TYPED = dict.fromkeys(("user", "name", "other"), "newcomer") | {"object": "help@acme.example"}
 # Whose pages differ enough for each to be seen. One stands for all the other people and roles.
 NOTABLE = {"olga", "mina", "tia", "sue", "ida", "group:support", "Owner", "Clerk"}
+ABOUT_ONE = ("/member", "/reach", "/role")
 CONTROLS = re.compile(r"</?(?:form|select)\b[^>]*>|<(?:a|input|textarea|option|button)\b[^>]*>")
 READS = ("List", "Get", "Who", "Preview", "Explain", "Summarize")
 
@@ -180,17 +181,18 @@ class Step(NamedTuple):
     found_on: object = None
 
     @property
-    def shape(self):
-        """Of the steps with one shape, only the first is taken."""
-        query = self.url.params
-        if self.kind == "get":  # its fields replace the query
-            return self.url.path, self.button, frozenset(dict(self.fields))
+    def traits(self):
+        """A step is taken only if it has a trait that no earlier one had."""
+        query = dict(self.fields if self.kind == "get" else self.url.params)
         subject = query.get("user") or query.get("name") or ""
         if self.kind == "post":
             does = [value for name, value in self.fields if name in ("action", "step")]
-            return self.url.path, self.button, subject.startswith("group:"), *does
-        subject = subject if subject in NOTABLE else ""
-        return self.url.path, frozenset(query), subject, query.get("code")
+            traits = [(subject.startswith("group:"), *does)]
+        else:
+            traits = [bool(query.keys() - {"workspace"}), *query, query.get("code")]
+            if self.kind == "link" and subject in NOTABLE and self.url.path.endswith(ABOUT_ONE):
+                traits.append(subject)
+        return {(self.url.path, self.button, trait) for trait in traits}
 
 
 class Offered(HTMLParser):
@@ -269,8 +271,8 @@ async def crawl(http, start):
         reached |= {one.url.path for one in (*response.history, response) if not one.is_error}
         if "html" in response.headers["content-type"]:
             for offered in Offered(response).steps(followed):
-                if offered.url.host == start.url.host and offered.shape not in seen:
-                    seen.add(offered.shape)
+                if offered.url.host == start.url.host and not offered.traits <= seen:
+                    seen |= offered.traits
                     queue.append(offered)
     return faults, reached
 

@@ -26,6 +26,7 @@ class MemberPage(EditPage):
         grants = await screen.items(paging, "ListObjects", "objects", user=subject)
         one = held[subject]
         if isinstance(one, Group):
+            await _names.ask_again(screen, typed or Form())
             template, values = "group.html", await _about_group(screen, subject, one)
         else:
             template, values = "member.html", await _about_person(screen, subject, one)

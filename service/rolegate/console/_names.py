@@ -41,6 +41,8 @@ def read_list(form: Form, field: str) -> list[str]:
 
 async def _lookalikes(screen: Screen, names: Sequence[str]) -> dict[str, list[str]]:
     """Finds who has such a name in another letter case, or as their display name or email."""
+    if not screen.may_view:
+        return {}
     known: dict[str, set[str]] = {}
     if people := [name for name in names if not screen.group_in(name)]:
         for one in (await screen.ask("ListPeople", named=people, page_size=1000)).people:
@@ -58,7 +60,14 @@ async def meant(screen: Screen, form: Form, names: Sequence[str]) -> list[str]:
 
     It never guesses, since ids that differ only in letter case can be two people.
     """
-    screen.lookalikes = await _lookalikes(screen, names) if screen.may_view else {}
+    screen.lookalikes = await _lookalikes(screen, names)
     if any(f"meant.{name}" not in form for name in screen.lookalikes):
         raise FormError("Nothing is saved yet. First say whom you mean.")
     return list(dict.fromkeys(form.get(f"meant.{name}", name) for name in names))
+
+
+async def ask_again(screen: Screen, typed: Form) -> None:
+    """Lets a form that has come back from its review show its questions, with their answers."""
+    if typed.get("step") == "back":
+        names = [field.removeprefix("meant.") for field in typed if field.startswith("meant.")]
+        screen.lookalikes = await _lookalikes(screen, names[:MOST_LISTED])

@@ -20,6 +20,7 @@ _GRANT_ROWS = range(3)
 
 async def form_values(screen: Screen, typed: Form) -> dict[str, Any]:
     """Returns what the macro `gifts` of member_parts.html needs."""
+    await _names.ask_again(screen, typed)
     more_groups = await changes.offer_groups(screen, ())
     return {"typed": typed, "grant_rows": _GRANT_ROWS, "more_groups": more_groups}
 

@@ -88,6 +88,14 @@ async def test_a_refusal_takes_one_review_and_one_save_and_leads_back(page, site
     assert added(rpc) == ["p, mina, acme, help@acme.example, write"]
     assert await link(page, "Back to Activity").get_attribute("href") == activity
 
+    rpc.check(Caller("mina"), "acme", "open", {"path": "/docs/a"})
+    await follow(page, "Back to Activity")
+    async with page.expect_navigation():
+        await page.get_by_role("link", name="Grant /docs/a").last.click()
+    await press(page, "Save")
+    assert "Allowed mina may use open" in await page.locator("#verdict").inner_text()
+    assert added(rpc)[0] == "p, mina, acme, file, /docs/a, read"
+
 
 @pytest.mark.parametrize(
     "back", ["//evil.example/?a=b", "workspace=globex&user=x", "user=x#y&\r\n=../..", "?=&&%ff=1"]

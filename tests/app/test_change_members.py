@@ -105,6 +105,10 @@ def test_a_list_of_one_is_that_change(client):
 
     for one in (role("kim", "Owner"), role("kim", "Veiwer"), role("kim"), role("olga", "Viewer")):
         assert error("ChangeMembers", changes=[one]) == error("SetMember", **one["set_member"])
+    about_one = [role("kim", "Owner"), grant("kim")]
+    assert error("ChangeMembers", changes=about_one) == error(
+        "ChangeMembers", changes=about_one[:1]
+    )
     typo = {"kind": "file", "object": "/docs/{usr}/**"}
     assert "{user}" in change(client, grant("vera", typo)).warning
     assert [entry.action for entry in history(client)] == ["GrantObject"]
@@ -138,7 +142,7 @@ class TestInAnEngine:
             ("set if_revision on the whole", role("kim", "Viewer", if_revision="")),
             ("the request's workspace", role("kim", "Viewer", workspace="globex")),
             ("a role's objects", grant("role:Viewer", file)),
-            ("roles differently (for kim)", role("kim", "Viewer"), role("kim", "Member")),
+            ("differently (for kim)", role("kim", "Viewer"), role("kim", "Member"), remove("zoe")),
             ("/docs/a differently", grant("kim", file), {"revoke_object": {"user": "kim", **file}}),
             ("kim cannot be both", remove("kim"), grant("kim")),
             ("desk cannot be both", remove("group:desk"), join("kim", "desk")),

@@ -43,6 +43,7 @@ PREVIEWED = {
     for field in admin_pb2.PreviewChangeRequest.DESCRIPTOR.oneofs[0].fields
 }
 GIVING = [name for name in CHANGES if not name.startswith(("Revoke", "Remove", "Delete"))]
+GIVING.append("DeleteRole")  # it moves the members to another role
 
 USERS = ["olga", "adam", "mina", "vera", "bill", "tia", "zoe"]
 GROUPS = ["admins", "ops"]
@@ -142,6 +143,10 @@ def random_caller(chance, client, state):
 
 
 def random_fields(chance, method, state):
+    if method == "ChangeMembers":
+        parts = chance.choices(admin_pb2.MemberChange.DESCRIPTOR.fields, k=chance.randint(2, 3))
+        methods = {part: part.message_type.name.removesuffix("Request") for part in parts}
+        return {"changes": [{p.name: random_fields(chance, methods[p], state)} for p in parts]}
     kind = chance.choice(["address", "file"])
     custom = {rule.role for rule in state.policy.definitions("acme")}
     roles = [role for role in ROLES if role in custom or role not in CUSTOM]
@@ -177,6 +182,8 @@ def random_fields(chance, method, state):
     if method == "RemoveGroupMember" and places:
         line = chance.choice(places)
         fields |= {"user": line.user, "group": line.group}
+    if method == "DeleteRole" and custom:
+        fields["name"] = chance.choice(sorted(custom))
     if method == "RevokeCredential":
         _, user, name = chance.choice(state.in_order)
         fields |= {"user": user, "key_id" if name.startswith("key_") else "app": name}

@@ -39,6 +39,11 @@ class Edit:
     parts: Sequence["Part"] = ()  # if it is the union of several changes' edits
 
     @property
+    def named(self) -> set[str]:
+        """The users and groups that its parts name."""
+        return {part.subject for part in self.parts}
+
+    @property
     def only_removes_people(self) -> bool:
         """No limit may stop such an edit, or a person could make themselves irremovable."""
         if self.parts:

@@ -46,8 +46,9 @@ class ChangeMembers(Change):
         removed, others = self._split()
         edits = removals(stored, self.workspace, removed) if removed else {}
         parts = {(subject, ""): Part(subject, edits[subject]) for subject in sorted(edits)}
+        named = {change.user for change in self.changes}
         for change in cancellable(others):
-            with concerning(change.user):
+            with concerning(change.user, named):
                 part, what = Part(change.user, change.edit(stored)), _target(change, stored)
                 if parts.setdefault((change.user, what), part) != part:
                     raise Malformed(f"two changes set {what} differently")
@@ -69,7 +70,7 @@ class ChangeMembers(Change):
             else:
                 is_open = isinstance(change, AddGroupMember) and change.end == KEEP
             if is_open and not role_ends(stored, stored.holdings_of(change.user, self.workspace)):
-                with concerning(change.user):
+                with concerning(change.user, edit.named):
                     raise needs_an_end("each role and group", "another of them has an end")
 
 

@@ -84,7 +84,7 @@ def make_change(transaction: Transaction, submission: Submission) -> Outcome:
         for user in sorted(edit.revoked_users):
             admin.require_peer(user)
         if keeps_owner:
-            with concerning(_first_owner(admin, edit.parts)):
+            with concerning(_first_owner(admin, edit.parts), edit.named):
                 require_owner(admin, edited)
         if edit.parts:
             _require_one_step_down(admin, AdminRights(after, caller, workspace), edit)
@@ -179,7 +179,7 @@ def _require_valid(stored: StoredRules, before: PartialPolicy, workspace: str, e
             fix = problem.fix  # the other fixes are about lines in a file
             hint = fix if fix.startswith("did you") or CATALOG in fix else ""
             message = with_hint(f"{rules.line_of(problem.rule)}: {problem.message}", hint)
-            with concerning(user_of(problem.rule) if edit.parts else ""):
+            with concerning(user_of(problem.rule), edit.named):
                 raise Malformed(message, plain=problem.plain or problem.message)
 
 

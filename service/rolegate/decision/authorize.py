@@ -84,11 +84,12 @@ def authorize_edit(
         _require_few_roles(before.workspace, edited)
         _require_role_edits(admin, after, roles)
         _require_role_of_peers(admin, after)
-    lines = _ChangedLines(admin, after)
-    for named, *part in parts or [("", added, removed)]:
+    lines, named = _ChangedLines(admin, after), {subject for subject, *_ in parts}
+    for whom, *part in parts or [("", added, removed)]:
         given, taken = map(_by_subject, part)
-        with concerning(named):
-            for subject in cancellable(sorted(given.keys() | taken.keys())):
+        for subject in cancellable(sorted(given.keys() | taken.keys())):
+            admin.require_peer(subject)
+            with concerning(whom, named):
                 lines.require(subject, given[subject], taken[subject])
     _require_dormant_grants(admin, after)
     if admin.asserted_groups:
@@ -354,7 +355,6 @@ class _ChangedLines:
         self._require_peers_in = cache(self._require_peers_in_group)
 
     def require(self, subject: str, given: list[Rule], taken: list[Rule]) -> None:
-        self._admin.require_peer(subject)
         is_person = subject in self._before.workspace.people
         if given or not is_person:
             replaced = self._valid_lines(subject).intersection(taken) if taken else set()

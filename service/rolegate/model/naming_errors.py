@@ -1,6 +1,6 @@
 """Makes an error say whom it concerns, in a request that is about several people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
 from rolegate.common import plain_words
@@ -9,9 +9,9 @@ from rolegate.model.errors import FailedPrecondition, Malformed
 
 
 @contextmanager
-def concerning(subject: str) -> Iterator[None]:
-    """Adds a user or "group:NAME", unless that is empty, to an error about the block's input."""
-    note = f" (for {plain_words.subject(subject)})" if subject else ""
+def concerning(subject: str, among: Set[str]) -> Iterator[None]:
+    """Adds a user or "group:NAME" to the block's error, if the request names others too."""
+    note = f" (for {plain_words.subject(subject)})" if subject and len(among) > 1 else ""
     try:
         yield
     except Refused as error:

@@ -187,8 +187,9 @@ def parts_of(request: Message) -> Sequence[Any]:
 def _read_batch(request: pb.ChangeMembersRequest) -> Change:
     workspace, parts = names.workspace(request.workspace), parts_of(request)
     changes: dict[tuple[type, bytes], batch.MemberChange] = {}  # a repeat is read only once
+    named = {part.user for part in parts}
     for part in parts:
-        with concerning(printable(part.user, limits.NAME) if len(parts) > 1 else ""):
+        with concerning(printable(part.user, limits.NAME), named):
             changes[type(part), part.SerializeToString()] = _read_part(part, workspace)
     unique = [*changes.values()]
     return batch.ChangeMembers(workspace, unique) if len(parts) > 1 else unique[0]

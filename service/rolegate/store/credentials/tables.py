@@ -169,15 +169,26 @@ def revoke_apps(connection: sa.Connection, workspace: str, user: str, app: str =
     return [app_event(row, workspace) for row in gone]
 
 
-def revoke_member(connection: sa.Connection, workspace: str, user: str) -> list[Event]:
-    """Revokes one user's keys and apps in the workspace, and deletes their vault items there.
+def revoke_members(
+    connection: sa.Connection, workspace: str, users: Collection[str]
+) -> list[Event]:
+    """Revokes some users' keys and apps in the workspace, and deletes their vault items there.
 
     Their waiting calls go too, but not their counts, so that leaving and joining resets no limit.
     """
-    connection.execute(schema.waiting_calls.delete().filter_by(workspace=workspace, user_id=user))
-    delete_vault_items(connection, user_id=user, workspace=workspace)
-    keys = delete_keys(connection, user, api_keys.c.workspace == workspace)
-    return keys + revoke_apps(connection, workspace, user)
+
+    def owners(table: sa.Table) -> Sequence[str]:
+        theirs = in_workspace(connection, table, workspace, users)
+        return connection.scalars(sa.select(table.c.user_id).where(theirs).distinct()).all()
+
+    for table in (schema.waiting_calls, schema.vault_items):
+        connection.execute(table.delete().where(in_workspace(connection, table, workspace, users)))
+    gone: list[Event] = []
+    for user in owners(api_keys):
+        gone += delete_keys(connection, user, api_keys.c.workspace == workspace)
+    for user in owners(approvals):
+        gone += revoke_apps(connection, workspace, user)
+    return gone
 
 
 def revoke_workspace(connection: sa.Connection, workspace: str) -> list[Event]:

@@ -21,7 +21,7 @@ from rolegate.model.scim import ScimToken
 from rolegate.model.selection import Selection
 from rolegate.store.credentials import holds
 from rolegate.store.credentials.store import CredentialChange, CredentialStore, Write
-from rolegate.store.credentials.tables import revoke_member
+from rolegate.store.credentials.tables import revoke_members
 from rolegate.store.people.changes import edit_directory
 from rolegate.store.scim import tables
 from rolegate.store.scim.tables import Json, Kind, Resource, StoredToken, Term
@@ -209,13 +209,13 @@ def _revoke_inherited(
     has_left = suspension is not None and suspension.reason != _DEACTIVATED
     policy = write.policy_for(holds.selection_of([owner]))
     if has_left or not holds.member_until(policy, owner, now()):
-        write.record(user, removed=revoke_member(write.connection, workspace, user))
+        write.record(user, removed=revoke_members(write.connection, workspace, [user]))
 
 
 def _leave(write: Write, workspace: str, user: str, reason: str) -> None:
     """Takes away all that a user id has in the workspace, and keeps it out."""
     connection = write.connection
-    ended = revoke_member(connection, workspace, user)
+    ended = revoke_members(connection, workspace, [user])
     write.record(
         user, removed=[*ended, *invitations.delete_with_members(connection, workspace, [user])]
     )

@@ -103,8 +103,7 @@ class RuleTransaction:
         removed += (InvalidRow(workspace, row.text) for row in edit.invalid_rows)
         unlisted: list[Fact] = []
         if users := sorted(edit.revoked_users):
-            for user in users:
-                removed += tables.revoke_member(connection, workspace, user)
+            removed += tables.revoke_members(connection, workspace, users)
             removed += invitations.delete_with_members(connection, workspace, users)
             unlisted = directory.unlisted_by_removal(connection, workspace, users)
         if edit.resets_workspace:

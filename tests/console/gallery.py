@@ -12,7 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rolegate.client import Caller
+from rolegate.console._servers import Servers
 from rolegate.embedded import AsyncEngine
+from rolegate.mcp.proxy.settings import ServerStatus
 from rolegate.v1.suspension_pb2 import SUSPENSION_SOURCE_ADMIN
 from tests.console.support import path, served
 from tests.support import company
@@ -66,11 +68,20 @@ async def gallery(home):
     policies = _with_refunds(company_policy(home / "policies"))
     database = apply(f"sqlite:///{home}/rolegate.db", policies)
     settings = {"database": database, "rules": "database", "decision_log": "database"}
-    links = {"apps_url": "/account/apps", "verified_email": lambda _: None}
+    links = {"apps_url": "/account/apps", "verified_email": lambda _: None, "servers": _servers}
     async with AsyncEngine(**settings, timeout=60) as engine, served(engine, **links) as origin:
         await _crowd(engine)
         await engine.create_workspace("bare", "olga")
         yield origin
+
+
+def _servers(workspace):
+    statuses = [
+        ServerStatus("files", "up"),
+        ServerStatus("crm", "down", "cannot be reached", locked=False),
+        ServerStatus("tracker", "unknown", changed=["close_issue", MARKUP]),
+    ]
+    return Servers(statuses if workspace == PLACE else [], "https://mcp.acme.example/mcp")
 
 
 async def _crowd(engine):
@@ -141,7 +152,7 @@ async def tour(page, origin):
 
     plain = ["members", "groups", "new-member", "roles", "new-role", "keys", "activity"]
     plain.append("suspensions")
-    plain += ["invite", "invitations", "leave", "approvals"]
+    plain += ["invite", "invitations", "leave", "approvals", "servers"]
     await be("olga")
     for name, workspace in (("crowded", PLACE), ("bare", "bare")):
         for each in (*plain, "history", "why", "scim"):
@@ -163,7 +174,7 @@ async def tour(page, origin):
     await page.goto(origin + path("member", PLACE, user=USER))
     await press("Remove from this company")
     yield "review-removal"
-    await page.goto(origin + path("members", PLACE, ticked="all"))
+    await page.goto(origin + path("members", PLACE, search="person-", ticked="all"))
     await press("Change the ticked people")
     await unfold()
     yield "selected"
@@ -203,6 +214,9 @@ async def tour(page, origin):
     await page.get_by_role("link", name="Revoke").first.click()
     await page.get_by_text("Revoke this key?").wait_for()
     yield "revoke"
+    await page.goto(origin + path("keys", PLACE, ticked="all"))
+    await press("Revoke the ticked ones")
+    yield "revoke-several"
     for number, tool in enumerate(("move", "read")):
         await page.goto(origin + path("activity", PLACE, tool=tool, refused="yes"))
         await page.get_by_role("link", name="Why was").last.click()

@@ -132,6 +132,9 @@ async def test_an_admin_whose_role_ends_is_told_what_is_true_for_them(page, site
     await role(page, "Member").uncheck()
     await role(page, "Viewer").check()
     await press(page, "Review roles")
+    await expect(page.get_by_role("alert")).to_have_text("Choose when Viewer ends.")
+    await end_of(page, "Viewer").get_by_label("Ends").select_option("keep")
+    await press(page, "Review roles")
     await press(page, "Save")
     assert ends(rpc, "mina") == {"Viewer": None}
 

@@ -61,7 +61,7 @@ async def test_an_invitation_is_listed_and_withdrawn(app, rpc):
     seen = await Person(app, "mina").open("invitations")
     assert ("zoe By user id Member" in seen.text, seen.buttons) == (True, [])
     listed = await Person(app, "olga").open("invitations")
-    after = await listed.press("Withdraw", id=listed.offered["id"])
+    after = await listed.press("Withdraw the ticked ones", id=listed.offered["id"])
     assert "No invitation is pending" in after.text
     assert (await opened(Person(app, "zoe"), link)).status == 404
 

@@ -82,7 +82,7 @@ async def test_five_people_are_added_with_a_role_and_an_address_in_one_review(pa
     await press(page, "Review")
     await expect(page.locator("h1")).to_have_text("Add 5 people?")
     await expect(page.locator("main")).to_contain_text("leaves out mina, who has a role here")
-    await expect(page.locator(".effect")).to_contain_text([", ".join(FIVE)] * 2)
+    await expect(page.locator(".effect")).to_contain_text([", ".join(FIVE)])
     await press(page, "Save")
     verdicts = [verdict(rpc, user, "acme", "send", HELP) for user in (*FIVE, "mina")]
     assert verdicts == ["allowed"] * 5 + ["address_not_granted"]
@@ -153,8 +153,7 @@ async def test_a_new_name_that_is_nearly_someones_is_asked_about(page, site, rpc
     await page.get_by_role("checkbox", name="Member").check()
     await press(page, "Review")
     asked = page.get_by_role("group", name="By “Vera”, did you mean vera?")
-    await expect(asked.get_by_role("radio", checked=True)).to_have_count(0)
-    await asked.get_by_label("Yes, vera").check()
+    await expect(asked.get_by_label("Yes, vera")).to_be_checked()
     await press(page, "Review")
     await expect(page.locator("h1")).to_have_text("Add zoe?")
 
@@ -180,6 +179,8 @@ async def test_every_form_that_takes_a_new_name_asks(olga, tenants_service):
     ):
         page = await form.press(label, typed, role="Viewer")
         assert (page.status, f"did you mean {meant}?" in page.text) == (400, True), typed
+        is_suggested = any(field.startswith("meant.") for field in page.typed(label))
+        assert is_suggested == (typed != {"name": "zoe berg"})
     assert "Save" in (await new_member.press("Review", name="zoe", role="Viewer")).buttons
     page = await (await olga.open("new-role")).press("Review", name="owner", permission="read")
     assert "There is a role Owner" in page.text
@@ -198,7 +199,7 @@ async def test_a_list_is_invited_with_one_review_and_withdrawn_at_once(page, sit
         assert call(rpc, "GetInvitation", secret=secret, user=user).invitation.user == user
     await follow(page, "I have copied them")
     await follow(page, "Tick all on this page")
-    await press(page, "Withdraw")
+    await press(page, "Withdraw the ticked ones")
     assert not pending(rpc)
 
 

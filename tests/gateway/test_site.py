@@ -194,7 +194,7 @@ async def test_a_lock_and_sign_in_change_while_it_runs(tmp_path, provider):
     with provider.gateway(tmp_path) as gateway:
         async with signed_in(gateway, provider) as mina:
             tokens, page = await mina.connect("/mcp"), "/admin/servers?workspace=acme"
-            assert words(await mina.browser.get(page)).count("Not locked") == 2
+            assert words(await mina.browser.get(page)).count("Not reviewed") == 2
 
             locked = rolegate("gateway", "lock", gateway.file, "--yes", **gateway.variables)
             assert locked.returncode == 0, locked.stderr

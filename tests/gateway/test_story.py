@@ -112,7 +112,7 @@ async def test_from_sign_in_to_demotion(gateway, upstream, pages):
     await expect(ada.get_by_role("link", name="connect your MCP client")).to_be_visible()
     await ada.get_by_role("link", name="acme").click()
     await ada.get_by_role("link", name="Servers").click()
-    await expect(ada.get_by_text("Locked", exact=True)).to_have_count(3)
+    await expect(ada.get_by_text("As reviewed", exact=True)).to_have_count(3)
 
     # 2. eve's client knows only the URL. It registers itself, and she signs in and consents.
     opened = []

@@ -38,6 +38,8 @@ def read_end(form: Form, name: str = "") -> datetime | Literal["keep"] | None:
         return KEEP
     if choice == "never":
         return None
+    if not choice:
+        raise FormError(f"Choose when {name or 'it'} ends.")
     if choice == "date" and not day:  # a browser sends a date that is half typed as empty
         raise FormError("The date of an end is missing or incomplete. Fill in all of it.")
     try:

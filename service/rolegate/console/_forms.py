@@ -142,13 +142,12 @@ async def _review(
     fields: Sequence[tuple[str, str]],
     is_stale: bool,
 ) -> Response:
-    objects = defaultdict(list)
+    objects = defaultdict(list)  # by whom they concern, so that each set of people is named once
     for effect in preview.object_effects:
-        objects[tuple(effect.users), effect.user_count].append(effect)
+        objects["\n".join(effect.users), effect.user_count].append(effect)
     affected = [user for effect in preview.role_effects for user in effect.users]
-    affected += (user for users, _ in objects for user in users)
-    named = map(_words.user_in, (*preview.removed, *preview.added))
-    await screen.look_up(filter(_words.may_be_person, [*named, *affected]))
+    affected += (user for effect in preview.object_effects for user in effect.users)
+    await screen.look_up(filter(_words.may_be_person, affected))
     losing = (effect for effect in preview.role_effects if effect.lost_permissions)
     loses_own = any(screen.visit.user in effect.users for effect in losing)
     return screen.render(

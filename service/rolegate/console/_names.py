@@ -62,7 +62,7 @@ async def meant(screen: Screen, form: Form, names: Sequence[str]) -> list[str]:
     """
     screen.lookalikes = await _lookalikes(screen, names)
     if any(f"meant.{name}" not in form for name in screen.lookalikes):
-        raise FormError("Nothing is saved yet. First say whom you mean.")
+        raise FormError("Say whom you mean, and then review again.")
     return list(dict.fromkeys(form.get(f"meant.{name}", name) for name in names))
 
 

@@ -310,18 +310,21 @@ def _pages(d, c):
     yield page(f"What {WIDE_HAS} can reach", "Admin", path("reach", user=WIDE))
     yield page("Roles", "Clerk", path("roles"))
     yield page("A role", "Delete this role", path("role", name="Clerk"))
+    yield page("25 ticked people", c.people[30], _ticked(c))
     yield page("A new role", "Clerk", path("new-role"))
-    yield page("Adding a person", "Clerk", path("new-member"))
-    yield page("Inviting a person", "Clerk", path("invite"))
+    yield page("Adding people", "Clerk", path("new-member"))
+    yield page("Inviting people", "Clerk", path("invite"))
     yield page("Invitations", "new-0", path("invitations"))
     yield page("Suspensions", c.suspended[0], path("suspensions"))
     yield page("Suspending a person", c.someone, path("suspend", user=c.someone))
-    yield page("SCIM connection", f"{len(c.synced):,}", path("scim"))
+    yield page("Identity provider", f"{len(c.synced):,}", path("scim"))
     yield page("Keys and apps", "Nightly", path("keys"))
     yield page("Keys and apps, a search", "Nightly", path("keys", search=c.someone))
     yield page("Activity", "user-", path("activity"))
     yield page("Activity, one person's", "pay", path("activity", user=c.someone))
     yield page("Activity, as a file of all rows", c.people[0], path("activity.csv"))
+    yield page("Activity, a search", "pay", path("activity", search=c.someone))
+    yield page("Changes, a search", "Nightly", path("history", search=c.someone))
     yield page("Changes", "Changes", path("history"))
     yield page("Changes, one person's", "Nightly", path("history", user=c.someone))
     yield page("Why?", "Nightly", path("why", user=c.someone, tool="pay"))
@@ -335,6 +338,10 @@ def _pages(d, c):
     url = f"/consent?request={d.call('StartAuthorization', client_id=app.client.id, **asked).id}"
     yield page("Consent", WORKSPACE, url)
     yield page(f"Consent, for {WIDE_HAS}", c.wide_customers[0], url, WIDE)
+
+
+def _ticked(c):
+    return path("selected") + "".join(f"&user={user}" for user in c.people[20:45])
 
 
 def _reviews(d, c):
@@ -356,6 +363,12 @@ def _reviews(d, c):
         yield review(whose, path("member", user=subject), "Review roles", role="Billing")
     for whom, subject in (("a person", c.someone), (WIDE_HAS, WIDE)):
         yield review(f"removing {whom}", path("member", user=subject), "Remove from this team")
+    yield review("25 people's roles", _ticked(c), "Review roles", role="Billing")
+    yield review("removing 25 people", _ticked(c), "Remove from this team")
+    pasted = "\n".join(c.people[100:200])
+    yield review(
+        "100 pasted people", path("member", user="group:archive"), "Review addition", other=pasted
+    )
     person, role = path("member", user=c.someone), path("role", name="Clerk")
     yield review("joining a group with many grants", person, "Review group", other="archive")
     yield review("a quarter of the people's role", role, "Review", permission="bill")

@@ -286,7 +286,7 @@ def test_a_short_run_gives_nobody_what_the_caller_lacks(request, tmp_path, sourc
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("source", "seeds"), [("sqlite", range(5)), ("postgresql", range(5, 8))])
+@pytest.mark.parametrize(("source", "seeds"), [("sqlite", range(5)), ("postgresql", range(5, 10))])
 def test_nobody_gains_what_the_caller_lacks_and_no_other_workspace_is_touched(
     request, tmp_path, source, seeds
 ):

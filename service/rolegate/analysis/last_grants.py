@@ -10,7 +10,7 @@ from functools import cache
 
 from rolegate.decision.holders import NO_HOLDER, Holder
 from rolegate.decision.policy import Policy
-from rolegate.decision.rights import FOREVER, Right, Rights, WorkspaceRights
+from rolegate.decision.rights import FOREVER, Right, Rights, RoleObjects, WorkspaceRights
 from rolegate.decision.roster import RoleEnds, role_ends
 from rolegate.decision.workspace import Workspace
 from rolegate.model.callers import Caller
@@ -41,7 +41,10 @@ def last_rights(
     if caller and caller.groups:  # the roster knows nothing of asserted groups
         admins.add(caller.user)
         touched.add(caller.user)
-    losers = admins & touched if before.definitions.same_as(after.definitions) else admins
+    losers = admins & touched
+    for role in () if before.definitions.same_as(after.definitions) else before.roles():
+        if was.given_by(role) != will.given_by(role):
+            losers |= admins.intersection(roster.by_role.get(role, ()))
 
     lost: set[Right] = set()
     for until in (now, FOREVER):
@@ -69,6 +72,9 @@ class _Admins:
         self.roles = set[str]().union(*self._roles_for.values())
         self._tasks = cache(self._tasks_of)  # many people have the same roles
         self._pool = cache(self._pool_of)  # most admins stay so for good
+
+    def given_by(self, role: str) -> tuple[tuple[str, ...], RoleObjects]:
+        return self._state.permissions((role,)), self._state.objects(role)
 
     def givable(self, people: Iterable[str], until: datetime, user: str = "") -> Rights:
         """Returns what those of the people who stay admins `until` then hold with no end."""

@@ -67,7 +67,7 @@ async def test_admins_work_on_a_member_whose_agent_is_connected_throughout(demo,
 
         await link(page.get_by_label("Sections"), "Activity").click()
         row = page.get_by_role("row").filter(has_text="The role lacks a permission")
-        await expect(row).to_contain_text(re.compile(r"mina\s+by .*sendEmail", re.S))
+        await expect(row).to_contain_text(re.compile(r"mina.*Assistant.*sendEmail", re.S))
         await row.get_by_role("link", name="Why was sendEmail refused").click()
         await expect(main).to_contain_text(refused["message"])
         await expect(main).to_contain_text("If mina has the role Member")

@@ -65,5 +65,7 @@ def test_people_are_found_by_a_whole_id_name_or_email_in_any_letter_case(on_any)
     assert (named("V@acme.example"), named("ver", "globex-boss"), named("")) == (["u-1"], [], [])
     with refused("missing_permission"):
         named("nobody", on_behalf_of={"user": "vera"})
+    with fails("INVALID_ARGUMENT", "over the limit"):
+        named("a" + "\u0301" * 255)
     with fails("INVALID_ARGUMENT", "not both"):
         named("vera", users=["vera"])

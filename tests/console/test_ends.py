@@ -147,3 +147,19 @@ async def test_an_admin_whose_role_ends_is_told_what_is_true_for_them(page, site
     await press(page, "Review")
     await press(page, "Save")
     assert ends(rpc, "zoe") == {"Member": end}
+
+
+async def test_someone_whose_roles_end_at_different_times_gets_no_default(as_, rpc):
+    form = await as_("olga").open("member", user="tia")
+    more = {"role": ["Viewer", "Admin", "Owner"]}
+    assert "Choose when Owner ends" in (await form.press("Review roles", more)).text
+    assert (
+        "tia with no end" in (await form.press("Review roles", more | {"end.Owner": "keep"})).text
+    )
+
+
+async def test_adding_a_list_leaves_the_end_of_someone_who_is_in_through_a_group(as_, rpc):
+    call(rpc, "AddGroupMember", workspace="acme", user="kim", group="admins", expire_time=FAR)
+    form = await as_("olga").open("new-member")
+    page = await form.press("Review", name="kim", other="admins")
+    assert (page.status, "kim has a role here already" in page.text) == (409, True)

@@ -73,7 +73,7 @@ async def test_only_choosing_never_removes_an_end(as_, rpc):
         return (await page.press("Save") if "Save" in page.buttons else page).text
 
     assert "Billing until 1 Jan 2900" in await after(
-        "Review roles", {"role": ["Viewer", "Billing"]}
+        "Review roles", {"role": ["Viewer", "Billing"], "end.Billing": "keep"}
     )
     assert "Nothing had to change" in await after(
         "Review roles", {"end_date.Billing": "2800-01-01"}
@@ -232,7 +232,9 @@ async def test_a_former_members_leftovers_are_told_of_and_can_be_found(as_, rpc)
     call(rpc, "AddGroupMember", workspace="acme", user="con", group="idle")
     group = await as_("olga").open("member", user="group:idle")
     review = await group.press("Review roles", role="Viewer")
-    assert re.search("con, the group idle Gains .* any grants, keys and apps", review.text)
+    assert re.search(
+        "con, the group idle with no end Gains .* any grants, keys and apps", review.text
+    )
     refused = await (await as_("adam").open("new-member")).press(
         "Review", name="con", role="Viewer"
     )

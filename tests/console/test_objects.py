@@ -67,7 +67,7 @@ async def test_a_roles_objects_are_listed_added_and_removed_on_its_page(engine, 
 async def test_a_persons_pages_say_what_roles_give_and_what_is_left_out(olga):
     says(
         await olga.open("member", user="sam"),
-        "From their groups and roles",
+        "From their roles",
         "0 to 500",
         "from Clerk",
     )

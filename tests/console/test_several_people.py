@@ -62,6 +62,7 @@ def test_an_id_keeps_its_spaces_and_in_quotes_its_commas():
         ("a@x.example b@x.example", "looks like two things"),
         ("Ana <a@x.example> Ben <b@x.example>", "looks like two things"),
         ("Berg, Ben <b@x.example>", "“Berg” may be part of a name"),
+        ("a" + "\u0301" * 255, "too long for an id"),
         ("ana, Ana", "both ana and Ana"),
         (",".join(map(str, range(101))), "over 100 people"),
     ],
@@ -185,6 +186,17 @@ async def test_every_form_that_takes_a_new_name_asks(olga, tenants_service):
     page = await (await olga.open("new-role")).press("Review", name="owner", permission="read")
     assert "There is a role Owner" in page.text
     assert "Did you mean" in (await olga.open("member", user="Vera")).text
+
+
+async def test_a_list_of_people_takes_no_group(olga):
+    for page, query, label, field in (
+        ("new-member", {}, "Review", "name"),
+        ("invite", {}, "Review", "user"),
+        ("member", {"user": "group:admins"}, "Review addition", "other"),
+    ):
+        form = await olga.open(page, **query)
+        answer = await form.press(label, {field: "group:new\nmina"}, role="Viewer")
+        assert (answer.status, "this list is for people" in answer.text) == (400, True)
 
 
 async def test_a_list_is_invited_with_one_review_and_withdrawn_at_once(page, site, rpc):

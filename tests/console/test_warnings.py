@@ -58,6 +58,7 @@ async def test_no_form_brings_back_a_person_or_a_group_that_was_removed(as_, rpc
         call(rpc, "RemoveMember", workspace="acme", user=user)
     for form, label, fields in (
         (vera, "Review group", {"other": "desk"}),
+        (vera, "Review roles", {"role": "Member"}),
         (admins, "Review addition", {"other": "mina"}),
         (admins, "Review roles", GRANT),
         (both, "Review roles", GRANT),

@@ -1,13 +1,17 @@
 """When a role, a place in a group or a key ends: what the macro `end` offers, and reading it."""
 
+from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime, time, timedelta
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from rolegate.common import durations
+from rolegate.console import _words
 from rolegate.console._forms import REVIEWED_AT, FormError, text
 from rolegate.pages.serving import Form
+from rolegate.v1.admin_pb2 import MemberGroup
 
 KEEP: Final = "keep"  # the service decides, so that nobody's access lasts longer by accident
+NEVER = datetime.max.replace(tzinfo=UTC)  # for comparing ends
 
 _LENGTHS = {
     timedelta(hours=1): "In an hour",
@@ -63,6 +67,17 @@ def read_first_end(form: Form, name: str = "") -> datetime | None:
     """Reads the end of something new, which has none to keep."""
     end = read_end(form, name)
     return None if end == KEEP else end
+
+
+def end_of(message: Any) -> datetime:
+    return _words.time_of(message, "expire_time") or NEVER
+
+
+def ends_through(groups: Iterable[MemberGroup]) -> Iterator[datetime]:
+    """Yields the end of each role that a member has through these groups."""
+    for group in groups:
+        ends = {timed.role: end_of(timed) for timed in group.timed_roles}
+        yield from (min(end_of(group), ends.get(role, NEVER)) for role in group.roles)
 
 
 def _start(form: Form) -> datetime:

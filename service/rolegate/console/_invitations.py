@@ -68,7 +68,7 @@ class InvitePage(EditPage):
 
 async def _read_offers(screen: Screen, form: Form) -> list[dict[str, Any]]:
     """Returns the fields of an invitation for each person."""
-    users = await _names.meant(screen, form, _names.read_list(form, "user"))
+    users = await _names.read_people(screen, form, "user")
     people = [{"email": email} for email in _names.read_list(form, "email")]
     people += ({"user": user} for user in users)
     if not people:

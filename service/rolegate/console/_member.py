@@ -1,18 +1,20 @@
 """The pages that change what one person or group has, and what several people have."""
 
+from datetime import datetime
 from typing import Any
 
 from starlette.responses import Response
 
 from rolegate.console import _member_changes as changes
 from rolegate.console import _names, _suspensions
+from rolegate.console._ends import NEVER, end_of, ends_through
 from rolegate.console._forms import Change, EditPage
 from rolegate.console._member_changes import Held, held_by, is_here
 from rolegate.console._roles import all_definitions, with_objects
 from rolegate.console._screen import PAGE, Screen
 from rolegate.console._words import ROLE, by_rule
 from rolegate.pages.serving import Form, PageError, redirect
-from rolegate.v1.admin_pb2 import Group, Member
+from rolegate.v1.admin_pb2 import Group, Member, MemberGroup
 
 
 class MemberPage(EditPage):
@@ -37,6 +39,7 @@ class MemberPage(EditPage):
             subject=subject,
             held=one,
             is_here=is_here(one),
+            role_ends=_role_ends(one),
             grants=grants,
             paging=paging,
             editable=screen.may_change("members")
@@ -106,8 +109,6 @@ class SelectedPage(EditPage):
     async def read(self, screen: Screen, form: Form) -> Change:
         if not (users := _selected(screen)):
             raise PageError("bad_request")
-        if form.get("action") == "roles":  # or it would make a former member one again
-            changes.require_here(screen, await held_by(screen, users))
         return await changes.read_change(screen, form, users, screen.url("members"))
 
 
@@ -121,21 +122,22 @@ def _selected(screen: Screen) -> list[str]:
 def _forms(held: Held, typed: Form | None, roles: list[str]) -> dict[str, Any]:
     """Returns what the forms of member_parts.html need. `roles` are ticked at first."""
     action = typed.get("action", "") if typed else ""
-    sent = typed if action == "roles" else None
+    sent, are_here = typed if action == "roles" else None, all(map(is_here, held.values()))
     return {
         "action": action,
         "typed": typed or Form(),
         "roles_form": sent or Form([("role", role) for role in roles]),
-        "seen": sent.get("seen", "") if sent else changes.seen(held),
-        "has_ends": any(map(_has_ends, held.values())),
+        "seen": sent.get("seen", "") if sent and are_here else changes.seen(held),
     }
 
 
-def _own_places(held: Member | Group) -> list[Any]:
+def _own_places(held: Member | Group) -> list[MemberGroup]:
     """Leaves out the places that an identity provider gives, which no form can change."""
     return [*filter(by_rule, held.groups)] if isinstance(held, Member) else []
 
 
-def _has_ends(held: Member | Group) -> bool:
-    places = _own_places(held)
-    return bool(held.timed_roles) or any(p.HasField("expire_time") or p.timed_roles for p in places)
+def _role_ends(held: Member | Group) -> list[datetime | None]:
+    """Returns the different times at which the roles end that a new one could take its end from."""
+    ends = {end_of(timed) for timed in held.timed_roles} | ({NEVER} if held.roles else set())
+    ends.update(ends_through(_own_places(held)))
+    return [None if end == NEVER else end for end in ends]

@@ -32,11 +32,14 @@ async def held_by(screen: Screen, subjects: Sequence[str]) -> Held:
     return dict.fromkeys(subjects, Member()) | {one.user: one for one in listed.people}
 
 
+def has_role(held: Member | Group) -> bool:
+    through_groups = isinstance(held, Member) and any(group.roles for group in held.groups)
+    return bool(held.roles or held.timed_roles or through_groups)
+
+
 def is_here(held: Member | Group) -> bool:
     """Returns whether a person is a member, or a group exists."""
-    if isinstance(held, Group):
-        return bool(held.name)
-    return bool(held.roles or held.timed_roles or any(group.roles for group in held.groups))
+    return bool(held.name) if isinstance(held, Group) else has_role(held)
 
 
 def require_here(screen: Screen, held: Held) -> None:
@@ -72,7 +75,7 @@ async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then:
     """Reads a form of member_parts.html. `then` is the page to go to after saving."""
     held, action = await held_by(screen, subjects), form.get("action")
     whom, change = who(screen, subjects), partial(together, then=then)
-    if action in ("grant", "join") and not form.get("absent"):
+    if action in ("roles", "grant", "join") and not form.get("absent"):
         require_here(screen, held)
 
     match action:
@@ -134,7 +137,7 @@ async def _people_and_group(
     if form.get("action") == "leave":
         people, complaint = form.getlist("other"), "Tick the people to take out of the group."
     else:
-        people = await _names.meant(screen, form, _names.read_list(form, "other"))
+        people = await _names.read_people(screen, form, "other")
         complaint = "Type or paste at least one user id."
     if not people:
         raise FormError(complaint)

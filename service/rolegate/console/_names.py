@@ -15,6 +15,7 @@ _ITEM = re.compile(r'(?:"[^"\n]*"|[^,;\r\n])+')
 _IN_BRACKETS = re.compile(r'(?:"[^"]*+"|[^<>@"])*+<([^<>]+)>')
 _TWO_EMAILS = re.compile(r"@[^\s@]*+\s[^@]*+@")
 _MOST_LOOKALIKES = 5
+_LONGEST = 255  # the service's limit for a name
 
 
 def read_list(form: Form, field: str) -> list[str]:
@@ -32,6 +33,8 @@ def read_list(form: Form, field: str) -> list[str]:
             item = item[1:-1]
         if "\t" in item or _TWO_EMAILS.search(item):
             raise FormError(f"{shown} looks like two things. Put one person on each line.")
+        if len(item) > _LONGEST:
+            raise FormError(f"{shown} is too long for an id. Put one person on each line.")
         if (first := found.setdefault(folded(item), item)) != item:
             raise FormError(f"The list has both {first} and {item}. Keep the one that is right.")
         if len(found) > MOST_LISTED:
@@ -41,8 +44,8 @@ def read_list(form: Form, field: str) -> list[str]:
 
 async def _lookalikes(screen: Screen, names: Sequence[str]) -> dict[str, list[str]]:
     """Finds who has such a name in another letter case, or as their display name or email."""
-    if not screen.may_view:
-        return {}
+    # The service refuses a longer name, which would also be slow to fold.
+    names = [name for name in names if len(name) <= _LONGEST and screen.may_view]
     known: dict[str, set[str]] = {}
     if people := [name for name in names if not screen.group_in(name)]:
         for one in (await screen.ask("ListPeople", named=people, page_size=1000)).people:
@@ -53,6 +56,14 @@ async def _lookalikes(screen: Screen, names: Sequence[str]) -> dict[str, list[st
             known[GROUP + one.name] = {folded(GROUP + one.name)}
     alike = {name: [one for one in known if folded(name) in known[one]] for name in names}
     return {n: some[:_MOST_LOOKALIKES] for n, some in alike.items() if some and n not in known}
+
+
+async def read_people(screen: Screen, form: Form, field: str) -> list[str]:
+    """Returns the users whom a pasted list means."""
+    people = await meant(screen, form, read_list(form, field))
+    if group := next(filter(screen.group_in, people), None):
+        raise FormError(f"“{group}” names a group, and this list is for people.")
+    return people
 
 
 async def meant(screen: Screen, form: Form, names: Sequence[str]) -> list[str]:

@@ -50,8 +50,9 @@ class NewMemberPage(EditPage):
         if screen.site.invite_url and not is_group:
             return redirect(with_query(screen.site.invite_url, workspace=screen.workspace))
         # A refusal may be due to grants that a former member still has, so link to their page.
-        names = _names.read_list(typed, "name") if typed and status in (403, 409) else []
-        known = [] if is_group or not typed else [typed.get(f"meant.{n}", n) for n in names]
+        known = []
+        if typed and status in (403, 409) and not is_group:
+            known = await _names.read_people(screen, typed, "name")
         values = await form_values(screen, typed or Form())
         return screen.render("new_member.html", status, is_group=is_group, known=known, **values)
 
@@ -63,7 +64,7 @@ class NewMemberPage(EditPage):
                 # A group needs no creating: it exists once it has a role, a grant or a person.
                 return redirect(screen.url("member", user=named[0]))
         else:
-            if not (named := await _names.meant(screen, form, _names.read_list(form, "name"))):
+            if not (named := await _names.read_people(screen, form, "name")):
                 raise FormError("Type or paste at least one user id.")
             require_role_or_group(screen, form)
 
@@ -72,7 +73,7 @@ class NewMemberPage(EditPage):
         skipped = form.getlist("skipped")
         if form.get("step") != "save":
             held = await held_by(screen, named)
-            skipped = [name for name, one in held.items() if one.roles or one.timed_roles]
+            skipped = [name for name, one in held.items() if changes.has_role(one)]
         have = "has a role here already" if len(skipped) == 1 else "have roles here already"
         if not (new := [name for name in named if name not in skipped]):
             raise FormError(f"Nobody is new, since {who(screen, skipped)} {have}.", 409)

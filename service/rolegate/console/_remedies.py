@@ -1,9 +1,7 @@
 """Turns the remedies of Why? into changes, so that each takes one review and one save."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from grpc import StatusCode
@@ -14,6 +12,7 @@ from rolegate.client.requests import access_number
 from rolegate.common.rule_lines import split_line
 from rolegate.console import _words
 from rolegate.console._call import Call, entries_in
+from rolegate.console._ends import NEVER, end_of, ends_through
 from rolegate.console._forms import STATUSES, Change, EditPage, FormError, fingerprint, preview_of
 from rolegate.console._member_changes import MemberChange, held_by, together
 from rolegate.console._roles import all_definitions
@@ -24,7 +23,6 @@ from rolegate.v1.admin_pb2 import Member, Role
 from rolegate.v1.analysis_pb2 import ExplainStep, Remedy
 
 _MOST_IN_A_LINK = 10
-_NEVER = datetime.max.replace(tzinfo=UTC)
 _OUTDATED = "Their access has changed meanwhile, so that no longer applies. Here is how it is now."
 
 
@@ -197,22 +195,12 @@ async def _with_role(screen: Screen, user: str, held: Member, role: str) -> dict
     kept = [*held.roles, *(timed.role for timed in held.timed_roles)]
     fields = {"user": user, "roles": [*kept, role]}
     # The service would not count the end of a place that their sign-in gives.
-    end = _NEVER if kept else max(_ends_through_groups(held), default=_NEVER)
-    if end == _NEVER and _end_of(givable) == _NEVER:
+    end = NEVER if kept else max(ends_through(held.groups), default=NEVER)
+    if end == NEVER and end_of(givable) == NEVER:
         return fields
-    if end == _NEVER:
+    if end == NEVER:
         with suppress(AdminRefused):  # as it is if the admin's own end comes first
             await preview_of(screen, screen.request("SetMember", **fields))
             return fields
-    timed = {"role": role, "expire_time": min(end, _end_of(givable))}
+    timed = {"role": role, "expire_time": min(end, end_of(givable))}
     return {"user": user, "roles": kept, "timed_roles": [timed]}
-
-
-def _ends_through_groups(held: Member) -> Iterator[datetime]:
-    for group in held.groups:
-        ends = {timed.role: _end_of(timed) for timed in group.timed_roles}
-        yield from (min(_end_of(group), ends.get(role, _NEVER)) for role in group.roles)
-
-
-def _end_of(message: Any) -> datetime:
-    return _words.time_of(message, "expire_time") or _NEVER

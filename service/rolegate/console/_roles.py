@@ -7,7 +7,6 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate.client.paging import all_pages
-from rolegate.common.text import folded
 from rolegate.console._forms import (
     Change,
     EditPage,
@@ -43,7 +42,7 @@ class NewRolePage(EditPage):
     async def read(self, screen: Screen, form: Form) -> Change:
         name = required(form, "name", "Give the role a name.")
         for other in await all_definitions(screen):
-            if other.name != name and folded(other.name) == folded(name):
+            if other.name != name and other.name.casefold() == name.casefold():
                 raise FormError(
                     f"There is a role {other.name}. Choose a name that is less like it."
                 )

@@ -250,8 +250,9 @@ class Lists:
 
     async def _named(self, request: pb.ListPeopleRequest, context: CallContext) -> list[str]:
         """Returns the first users whose id, display name or email is in the request's `named`."""
-        name, texts = request.workspace, {folded(text) for text in request.named if text}
+        name, given = request.workspace, [names.label(text, "named") for text in request.named]
         policy = await self._gate.whole_workspace(request, context, "view")
+        texts = await self._gate.in_thread(lambda: {*map(folded, given)} - {""})
         everyone = cancellable(policy.workspace(name).people)
         found = await self._gate.in_thread(lambda: {u for u in everyone if folded(u) in texts})
         if database := self._database:

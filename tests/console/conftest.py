@@ -57,3 +57,9 @@ async def site(page, account_client):  # noqa: F811
             "addEventListener('DOMContentLoaded', () => document.body.style.animation = 'none')"
         )
         yield origin
+
+
+@pytest.fixture
+def olga(account_client):
+    """The Owner, signed in to a console that adds anyone."""
+    return Person(host(account_client, unsafe_add_anyone=True), "olga")

@@ -238,7 +238,7 @@ async def tour(page, origin):
     await page.get_by_text("Revoke this key?").wait_for()
     yield "revoke-own"
 
-    await page.goto(origin + path("invite", PLACE, user=f"zoe\n{MARKUP[:10]}"))
+    await page.goto(origin + path("invite", PLACE, user=MARKUP) + "&user=zoe")
     await unfold()
     await page.get_by_role("checkbox").first.check()
     await page.get_by_label("Address or object").first.fill("help@acme.example")

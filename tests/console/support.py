@@ -125,6 +125,8 @@ class Page(HTMLParser):
         """Sends a form, with some of its fields changed."""
         method, usual = self.form(label)
         sent, url, http = usual | (fields or {}) | more, self.response.url, self.person.http
+        buttons = (button for form in self.forms for button in form["buttons"])
+        url = url.join(next(b.get("formaction", "") for b in buttons if b["label"] == label))
         if method == "post":
             return Page(self.person, await http.post(url, data=sent))
         return Page(self.person, await http.get(url.copy_with(query=None), params=sent))

@@ -163,3 +163,11 @@ async def test_adding_a_list_leaves_the_end_of_someone_who_is_in_through_a_group
     form = await as_("olga").open("new-member")
     page = await form.press("Review", name="kim", other="admins")
     assert (page.status, "kim has a role here already" in page.text) == (409, True)
+
+
+async def test_a_newcomers_place_in_a_group_ends_with_their_role(olga, rpc):
+    form = await olga.open("new-member")
+    typed = {"name": "zoe", "role": "Viewer", "end.Viewer": "8h", "other": "admins"}
+    await (await form.press("Review", typed)).press("Save")
+    [zoe] = call(rpc, "ListMembers", workspace="acme", user="zoe").members
+    assert zoe.groups[0].expire_time == zoe.timed_roles[0].expire_time

@@ -91,7 +91,7 @@ async def test_form_errors_say_why_and_keep_what_was_typed(app, rpc):
     form = await Person(app, "adam").open("invite")
     for fields, status, words in (
         ({"user": "zoe, a*b"}, 400, 'holds a "*"'),
-        ({"role": []}, 400, "at least one role"),
+        ({"user": "zoe", "role": []}, 400, "at least one role"),
         ({"object.0": "ceo@acme.example"}, 403, "so you cannot give it"),
     ):
         page = await form.press("Review", {"email": "z@e.example", "role": "Viewer"} | fields)
@@ -100,6 +100,13 @@ async def test_form_errors_say_why_and_keep_what_was_typed(app, rpc):
         assert page.typed("Review")["email"] == ["z@e.example"]
     assert not pending(rpc)
     assert (await opened(Person(app, "zoe"), f"{ORIGIN}/admin/join#rgi_cut")).status == 400
+
+
+async def test_a_wrong_entry_of_a_list_is_named_before_anything_is_made(app, rpc):
+    form = await Person(app, "adam").open("invite")
+    for typed, words in (({"email": "Email\nz@e.example"}, "“Email”"), ({"user": "z, a*b"}, "a*b")):
+        page = await form.press("Review", typed, role="Viewer")
+        assert (page.status, words in page.text, "Go back" in page.buttons) == (400, True, False)
 
 
 async def test_only_people_in_the_directory_are_added_directly(
@@ -111,7 +118,10 @@ async def test_only_people_in_the_directory_are_added_directly(
 
     page = await add(app, "nina")
     assert (page.status, "invite them first" in page.text) == (409, True)
-    assert (await page.follow("Invite them")).typed("Review")["user"] == ["nina"]
+    typed = (await page.press("Invite them instead")).typed("Review")
+    assert (typed["user"], typed["role"]) == (["nina"], ["Viewer"])
+    linked = await Person(app, "olga").open("invite", user="CN=Ben,OU=Sales")
+    assert "Invite CN=Ben,OU=Sales?" in (await linked.press("Review", role="Viewer")).text
     assert "Save" in (await add(host(account_client, unsafe_add_anyone=True), "nina")).buttons
     write_facts(tenants_service.url, [Profile("acme", "nina")])
     review = await add(app, "nina")

@@ -225,6 +225,7 @@ async def test_a_review_names_powers_that_open_no_tool_and_is_stale_if_they_chan
 async def test_an_edited_review_is_reviewed_again(as_, rpc):
     page = await (await review_demotion(as_("olga"))).press("Save", role="Owner")
     assert ("Added mina has the role Owner" in page.text, changes(rpc)) == (True, 0)
+    assert (page.status, "nothing was saved" in page.text) == (409, True)
 
 
 async def test_a_former_members_leftovers_are_told_of_and_can_be_found(as_, rpc):

@@ -103,8 +103,8 @@ async def test_an_address_that_the_owner_cannot_use_at_all_is_refused(engine):
         ("olga", "ceo@mail.acme.example", "You do not have ceo@mail.acme.example,"),
         ("mina", "desk@globex.example", "You do not have desk@globex.example,"),  # only in globex
         ("vera", "*", "You do not have any address,"),
-        ("adam", "Help <help>", '"help" is neither one address'),
-        ("olga", " ".join(f"{n}@acme.example" for n in range(101)), "limit of 100 addresses"),
+        ("adam", "Help <help>", '"Help <help>" is neither one address'),
+        ("olga", " ".join(f"{n}@acme.example" for n in range(101)), "over 100 entries"),
     ]:
         refused = await make(engine, user, typed)
         assert (refused.status, words in refused.text) == (400, True), refused.text

@@ -10,7 +10,7 @@ from rolegate.console._names import read_list
 from rolegate.model.people import Profile
 from rolegate.pages.serving import Form
 from tests.console.browsing import follow, link, press
-from tests.console.support import Person, host, path
+from tests.console.support import path
 from tests.support.directory import write_facts
 from tests.support.rpc import call, verdict
 
@@ -18,11 +18,6 @@ pytestmark = pytest.mark.anyio
 
 FIVE = ["ana", "ben", "cy", "dee", "eli"]
 HELP = {"from": "help@acme.example"}
-
-
-@pytest.fixture
-def olga(account_client):
-    return Person(host(account_client, unsafe_add_anyone=True), "olga")
 
 
 def members(rpc):
@@ -39,6 +34,11 @@ def pending(rpc):
         "a@x.example\nb@x.example",
         "\r\n a@x.example \r\n\r\nb@x.example\t\r\n",
         "a@x.example, b@x.example,",
+        "a@x.example b@x.example",
+        "'a@x.example'; 'b@x.example' <b@x.example>",
+        "a@x.example<mailto:a@x.example>; b@x.example <b@x.example>",
+        'a@x.example\tb@x.example\n""',
+        "Ana <a@x.example> Ben <b@x.example>",
         "a@x.example;b@x.example; a@x.example",
         "\u00a0a@x.example\u00a0,\u00a0b@x.example",
         'Ana Ng <a@x.example>; "Berg, Ben" <b@x.example>',
@@ -58,13 +58,15 @@ def test_an_id_keeps_its_spaces_and_in_quotes_its_commas():
 @pytest.mark.parametrize(
     ("pasted", "words"),
     [
-        ("Ana Ng\ta@x.example", "looks like two things"),
-        ("a@x.example b@x.example", "looks like two things"),
-        ("Ana <a@x.example> Ben <b@x.example>", "looks like two things"),
-        ("Berg, Ben <b@x.example>", "“Berg” may be part of a name"),
-        ("a" + "\u0301" * 255, "too long for an id"),
+        ("Ana Ng\ta@x.example", "“Ana” may be a name"),
+        ("Ana Ng,a@x.example", "“Ana Ng” may be a name"),
+        ("To: a@x.example", "“To:” may be a name"),
+        ("Ana Ng\tana", "several things"),
+        ("a@x.example and b@x.example", "“and” may be a name"),
+        ("Berg, Ben <b@x.example>", "“Berg” may be a name"),
+        ("a" + "\u0301" * 255, "several things"),
         ("ana, Ana", "both ana and Ana"),
-        (",".join(map(str, range(101))), "over 100 people"),
+        (",".join(map(str, range(101))), "over 100 entries"),
     ],
 )
 def test_an_unclear_list_is_refused_with_the_cause(pasted, words):
@@ -138,6 +140,14 @@ async def test_each_action_on_ticked_people_is_made_for_all_of_them(olga, rpc):
     assert await do("Review group", other="admins") == ["allowed"] * 2
     assert await do("Review leaving", other="admins") == ["allowed", "missing_permission"]
     assert await do("Review removal", **grant) == ["address_not_granted", "missing_permission"]
+
+
+async def test_the_next_page_does_not_arrive_ticked(olga, rpc):
+    for number in range(25):
+        call(rpc, "SetMember", workspace="acme", user=f"p-{number}", roles=["Viewer"])
+    first = await (await olga.open("members")).follow("Tick all")
+    assert " checked" in first.response.text
+    assert " checked" not in (await first.follow("Next")).response.text
 
 
 async def test_one_person_whom_the_admin_cannot_change_stops_the_whole_change(as_, rpc):

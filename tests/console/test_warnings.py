@@ -84,3 +84,15 @@ async def test_an_admin_who_lacks_an_address_of_a_group_sees_its_page(page, site
     answer = await page.goto(site + path("member", user="group:admins"))
     assert answer.status == 200
     await expect(page.locator("main")).to_contain_text("so you cannot put anyone in it")
+
+
+async def test_the_roles_form_keeps_a_role_that_the_admin_could_not_give_back(as_, rpc):
+    call(rpc, "CreateRole", workspace="acme", name="Docs", permissions=["read"])
+    grant = {"user": "role:Docs", "kind": "file", "object": "/hr/**", "access": 1}
+    call(rpc, "GrantObject", workspace="acme", **grant)
+    call(rpc, "SetMember", workspace="acme", user="vera", roles=["Viewer", "Docs"])
+    form = await as_("adam").open("member", user="vera")
+    assert "Nothing had to change" in (await form.press("Review roles")).text
+    assert (
+        "Removed vera has the role Docs" in (await form.press("Review roles", role="Viewer")).text
+    )

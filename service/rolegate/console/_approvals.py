@@ -8,6 +8,7 @@ import html
 import re
 from collections.abc import Sequence
 
+from grpc import StatusCode
 from markupsafe import Markup
 from starlette.responses import Response
 
@@ -26,7 +27,14 @@ _ESCAPE = re.compile(r"(?:\\u[0-9a-f]{4})++|\\.")
 class ApprovalsPage:
     async def show(self, screen: Screen, status: int = 200, typed: Form | None = None) -> Response:
         paging = screen.paging()
-        listed = await screen.search("ListWaitingCalls", page_size=PAGE, page_token=paging.token)
+        try:
+            listed = await screen.search(
+                "ListWaitingCalls", page_size=PAGE, page_token=paging.token
+            )
+        except RolegateError as error:
+            if error.code is not StatusCode.FAILED_PRECONDITION:
+                raise
+            return screen.refuse("No call can wait here, since that needs a database.", 404)
         calls = paging.note(listed).calls if listed else []
         return screen.render(
             "approvals.html",

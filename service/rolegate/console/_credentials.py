@@ -7,12 +7,12 @@ from grpc import StatusCode
 from starlette.responses import Response
 
 from rolegate.client import AdminRefused, RolegateError
+from rolegate.client.paging import MAX_PAGE_SIZE
 from rolegate.console._screen import Screen
 from rolegate.pages.serving import Form, PageError
 from rolegate.v1.workspace_pb2 import Credential
 
 _MOST_SHOWN = 100  # of the keys and apps in one question
-_MOST_LISTED = 1000  # the service's limit for one request
 
 
 class _Id(NamedTuple):
@@ -30,7 +30,7 @@ class CredentialsPage:
                 return await _ask_about(screen, one)
             return screen.done(screen.url("keys"), "That key or app no longer reaches here.")
         if screen.param("revoke") == "unused":
-            fields = {"unused": True, "search": screen.param("search"), "page_size": _MOST_LISTED}
+            fields = {"unused": True, "search": screen.param("search"), "page_size": MAX_PAGE_SIZE}
             if listed := await screen.search("ListCredentials", **fields):
                 return await _ask_about_several(screen, listed.credentials)
         return await _list(screen)
@@ -61,7 +61,7 @@ async def _list(screen: Screen) -> Response:
 
 
 async def _find(screen: Screen, which: _Id) -> Credential | None:
-    fields = {"user": which.user, "search": which.key_id or which.app, "page_size": _MOST_LISTED}
+    fields = {"user": which.user, "search": which.key_id or which.app, "page_size": MAX_PAGE_SIZE}
     listed = (await screen.ask("ListCredentials", **fields)).credentials
     return next((one for one in listed if (one.user, one.key_id, one.app) == which), None)
 
@@ -91,7 +91,7 @@ async def _ask_about_several(
         counted=_counted(shown),
         gone=gone,
         locked=len(found) - len(revocable),
-        has_more=len(revocable) > len(shown) or len(found) == _MOST_LISTED,
+        has_more=len(revocable) > len(shown) or len(found) == MAX_PAGE_SIZE,
         labels=await screen.labels(),
         back=_back(screen),
     )

@@ -10,6 +10,7 @@ from rolegate.console._forms import REVIEWED_AT, FormError, text
 from rolegate.pages.serving import Form
 from rolegate.v1.admin_pb2 import MemberGroup
 
+End = datetime | Literal["keep"] | None
 KEEP: Final = "keep"  # the service decides, so that nobody's access lasts longer by accident
 NEVER = datetime.max.replace(tzinfo=UTC)  # for comparing ends
 
@@ -31,7 +32,7 @@ def lengths(latest: datetime | None) -> list[tuple[str, str]]:
     return [(durations.written(span), _LENGTHS[span]) for span in fitting]
 
 
-def read_end(form: Form, name: str = "") -> datetime | Literal["keep"] | None:
+def read_end(form: Form, name: str = "") -> End:
     """Returns the end that was chosen, None for never, or KEEP.
 
     The date and time count only if "On a date" is chosen, since they are hidden otherwise.

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from starlette.responses import Response, StreamingResponse
 
 from rolegate.client import RolegateError
-from rolegate.client.paging import pages
+from rolegate.client.paging import MAX_PAGE_SIZE, pages
 from rolegate.common.profiles import known_as
 from rolegate.common.text import Cell, csv_text
 from rolegate.console import _words
@@ -20,7 +20,7 @@ from rolegate.v1.admin_pb2 import HistoryEntry, HistorySubject
 from rolegate.v1.decisions_pb2 import LoggedDecision
 
 _Rows = Iterator[Sequence[Cell]]
-_EXPORT_PAGE, _ROWS_AT_ONCE = 1000, 100
+_ROWS_AT_ONCE = 100
 _NAME_COLUMNS = ("Key name", "App calls itself")
 _CALL_COLUMNS = (
     "Time (UTC)", "Person", "Key or app", "Tool", "Verdict", "Objects", "Notes", "Call",
@@ -45,7 +45,7 @@ async def activity_csv(screen: Screen) -> Response:
                 yield [cells.get(column, "") for column in _CALL_COLUMNS]
 
     fields = Filters(screen).of_calls() | {"refused": bool(screen.param("refused"))}
-    request = screen.request("ListDecisions", **fields, page_size=_EXPORT_PAGE)
+    request = screen.request("ListDecisions", **fields, page_size=MAX_PAGE_SIZE)
     remaining = pages(screen.admin.send, request)
     try:
         return await _download("decisions.csv", _CALL_COLUMNS, remaining, rows)
@@ -100,7 +100,7 @@ async def history_csv(screen: Screen) -> Response:
     def rows(page: Any) -> _Rows:
         return (row for entry in page.entries for row in rows_of(entry))
 
-    request = screen.request("ListHistory", **Filters(screen).of_changes(), page_size=_EXPORT_PAGE)
+    request = screen.request("ListHistory", **Filters(screen).of_changes(), page_size=MAX_PAGE_SIZE)
     return await _download("changes.csv", _CHANGE_COLUMNS, pages(screen.admin.send, request), rows)
 
 

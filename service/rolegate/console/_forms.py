@@ -121,15 +121,15 @@ class EditPage:
             # If the preview is still the one that was reviewed, retry the save without asking.
             if not saving or reviewed != form.get("reviewed"):
                 break
-        if saving:
+        if is_stale := form.get("step") == "save":
             screen.error = "Someone changed the rules meanwhile, so nothing was saved. Look again."
         own = {"asked": asked, "reviewed": reviewed, "revision": revision}
         own["request_id"] = secrets.token_urlsafe(16)
-        fields = resent(form, [*own.items(), *change.pinned])
-        return await _review(screen, change, preview, fields, saving)
+        fields = review_fields(form, [*own.items(), *change.pinned])
+        return await _review(screen, change, preview, fields, is_stale)
 
 
-def resent(form: Form, own: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+def review_fields(form: Form, own: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     """Returns the hidden fields with which a review sends a form again, with its `own` fields."""
     replaced = {"csrf_token", "step", *dict(own)}
     return [*(pair for pair in form.multi_items() if pair[1] and pair[0] not in replaced), *own]

@@ -1,5 +1,6 @@
 """The pages on which an admin invites people, and lists and withdraws invitations."""
 
+import re
 import secrets
 from typing import Any
 
@@ -9,12 +10,13 @@ from starlette.responses import Response
 from rolegate.client import RolegateError
 from rolegate.console import _names, _newcomers, _shown_secrets
 from rolegate.console._ends import read_first_end
-from rolegate.console._forms import EditPage, FormError, resent, text
+from rolegate.console._forms import EditPage, FormError, review_fields, text
 from rolegate.console._member_changes import who
 from rolegate.console._screen import Screen
 from rolegate.pages.serving import Form, redirect
 from rolegate.v1.invitation_pb2 import CreateInvitationResponse, Invitation
 
+_EMAIL = re.compile(r"[^\s@]+@[^\s@]+").fullmatch
 _SENT_BEFORE = "That form was sent before, and its links cannot be shown again."
 
 
@@ -27,7 +29,7 @@ class InvitationsPage(EditPage):
         return screen.render("invitations.html", status, invitations=pending, paging=paging)
 
     async def read(self, screen: Screen, form: Form) -> Response:
-        if not (ids := form.getlist("id")[: _names.MOST_LISTED]):
+        if not (ids := form.getlist("id")[: _names.MOST_PEOPLE]):
             raise FormError("First tick the invitations to withdraw.")
         done = [(await screen.ask("WithdrawInvitation", id=one)).changed for one in ids]
         notice = "Withdrawn. Its link does" if sum(done) == 1 else "Withdrawn. Their links do"
@@ -43,7 +45,13 @@ class InvitePage(EditPage):
             return redirect(screen.url("new-member"))
         if "members" not in screen.access.tasks:
             return screen.refuse("Your role does not let you invite anyone.")
-        values = await _newcomers.form_values(screen, typed or Form({"user": screen.param("user")}))
+        if typed is None:
+            typed = Form(
+                {"user": _names.as_list(screen.visit.request.query_params.getlist("user"))}
+            )
+        elif "name" in typed:  # the form of "Add people", sent on to here
+            typed = Form([*typed.multi_items(), ("user", typed["name"])])
+        values = await _newcomers.form_values(screen, typed)
         return screen.render("invite.html", status, **values)
 
     async def read(self, screen: Screen, form: Form) -> Response:
@@ -56,7 +64,7 @@ class InvitePage(EditPage):
                 "review_invitations.html",
                 invitations=invitations,
                 whom=who(screen, [one.user or one.email for one in invitations]),
-                fields=resent(form, [("request_id", secrets.token_urlsafe(16))]),
+                fields=review_fields(form, [("request_id", secrets.token_urlsafe(16))]),
             )
         try:
             return await _invite(screen, offers, form.get("request_id", ""))
@@ -69,7 +77,13 @@ class InvitePage(EditPage):
 async def _read_offers(screen: Screen, form: Form) -> list[dict[str, Any]]:
     """Returns the fields of an invitation for each person."""
     users = await _names.read_people(screen, form, "user")
-    people = [{"email": email} for email in _names.read_list(form, "email")]
+    emails = _names.read_list(form, "email")
+    if wrong := [f"“{email}”" for email in emails if not _EMAIL(email)]:
+        raise FormError(
+            f"An email needs a name, an @ and a domain, unlike {', '.join(wrong[:10])}."
+        )
+    await screen.ask("GetAdminAccess", users=users, omit_grants=True)  # it refuses an invalid id
+    people = [{"email": email} for email in emails]
     people += ({"user": user} for user in users)
     if not people:
         raise FormError(
@@ -77,12 +91,13 @@ async def _read_offers(screen: Screen, form: Form) -> list[dict[str, Any]]:
         )
     _newcomers.require_role_or_group(screen, form)
     roles, group = dict.fromkeys(form.getlist("role")), text(form, "other")
-    gifts = {
+    place = {"name": group, "expire_time": _newcomers.read_group_end(form) if group else None}
+    access = {
         "roles": [{"name": role, "expire_time": read_first_end(form, role)} for role in roles],
-        "groups": [{"name": group, "expire_time": read_first_end(form)}] if group else [],
+        "groups": [place] if group else [],
         "grants": _newcomers.read_grants(form),
     }
-    return [person | gifts for person in people]
+    return [person | access for person in people]
 
 
 async def _invite(screen: Screen, offers: list[dict[str, Any]], request_id: str) -> Response:

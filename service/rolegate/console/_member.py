@@ -12,7 +12,7 @@ from rolegate.console._forms import Change, EditPage
 from rolegate.console._member_changes import Held, held_by, is_here
 from rolegate.console._roles import all_definitions, with_objects
 from rolegate.console._screen import PAGE, Screen
-from rolegate.console._words import ROLE, by_rule
+from rolegate.console._words import ROLE, by_rule, own_roles
 from rolegate.pages.serving import Form, PageError, redirect
 from rolegate.v1.admin_pb2 import Group, Member, MemberGroup
 
@@ -32,7 +32,6 @@ class MemberPage(EditPage):
             template, values = "group.html", await _about_group(screen, subject, one)
         else:
             template, values = "member.html", await _about_person(screen, subject, one)
-        roles = [*one.roles, *(timed.role for timed in one.timed_roles)]
         return screen.render(
             template,
             status,
@@ -44,7 +43,7 @@ class MemberPage(EditPage):
             paging=paging,
             editable=screen.may_change("members")
             and subject not in screen.access.beyond_own_access,
-            **_forms(held, typed, roles),
+            **_forms(held, typed, own_roles(one)),
             **values,
         )
 
@@ -84,8 +83,8 @@ async def _about_group(screen: Screen, subject: str, held: Group) -> dict[str, A
     parts = await screen.items(paging, "ListGroups", "groups", group=group)
     people = [one for part in parts for one in part.members]
     await screen.offer([subject, *(one.user for one in people)])
-    roles = [*held.roles, *(timed.role for timed in held.timed_roles)]
-    giving = with_objects(await all_definitions(screen), roles) if screen.object_kinds else []
+    definitions = await all_definitions(screen) if screen.object_kinds else []
+    giving = with_objects(definitions, own_roles(held))
     return {"group": group, "people": people, "people_paging": paging, "giving": giving}
 
 
@@ -114,7 +113,7 @@ class SelectedPage(EditPage):
 
 def _selected(screen: Screen) -> list[str]:
     users = sorted({*screen.visit.request.query_params.getlist("user")})
-    if len(users) > _names.MOST_LISTED or any(map(screen.group_in, users)):
+    if len(users) > _names.MOST_PEOPLE or any(map(screen.group_in, users)):
         raise PageError("bad_request")
     return users
 

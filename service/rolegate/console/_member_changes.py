@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rolegate.console import _names, _words
-from rolegate.console._ends import KEEP, read_end
+from rolegate.console._ends import KEEP, End, read_end
 from rolegate.console._forms import Change, FormError, fingerprint, read_grant, required
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
@@ -33,8 +33,8 @@ async def held_by(screen: Screen, subjects: Sequence[str]) -> Held:
 
 
 def has_role(held: Member | Group) -> bool:
-    through_groups = isinstance(held, Member) and any(group.roles for group in held.groups)
-    return bool(held.roles or held.timed_roles or through_groups)
+    through_groups = isinstance(held, Member) and _words.roles_through(held.groups)
+    return bool(_words.own_roles(held) or through_groups)
 
 
 def is_here(held: Member | Group) -> bool:
@@ -63,7 +63,7 @@ def who(screen: Screen, subjects: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(subjects[:-1]), subjects[-1])))
 
 
-def together(question: str, changes: Iterable[MemberChange], then: str) -> Change:
+def change_members(question: str, changes: Iterable[MemberChange], then: str) -> Change:
     return Change(question, "ChangeMembers", {"changes": list(changes)}, then)
 
 
@@ -74,7 +74,7 @@ def for_each(subjects: Iterable[str], name: str, fields: dict[str, Any]) -> list
 async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then: str) -> Change:
     """Reads a form of member_parts.html. `then` is the page to go to after saving."""
     held, action = await held_by(screen, subjects), form.get("action")
-    whom, change = who(screen, subjects), partial(together, then=then)
+    whom, change = who(screen, subjects), partial(change_members, then=then)
     if action in ("roles", "grant", "join") and not form.get("absent"):
         require_here(screen, held)
 
@@ -99,7 +99,7 @@ async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then:
             return replace(change(f"Take this from {whom}?", grants), removes=True)
         case "join":
             people, group = await _people_and_group(screen, form, subjects)
-            places = for_each(people, "add_group_member", read_place(form, group))
+            places = for_each(people, "add_group_member", place(group, read_end(form)))
             return change(f"Put {who(screen, people)} in the group {group}?", places)
         case "leave":
             people, group = await _people_and_group(screen, form, subjects)
@@ -122,9 +122,8 @@ def read_roles(form: Form) -> dict[str, Any]:
     }
 
 
-def read_place(form: Form, group: str) -> dict[str, Any]:
+def place(group: str, end: End) -> dict[str, Any]:
     """Returns the fields of AddGroupMember."""
-    end = read_end(form)
     return {"group": group, "permanent": end is None, "expire_time": None if end == KEEP else end}
 
 
@@ -157,7 +156,7 @@ def _removal(screen: Screen, held: Held) -> Change:
         screen.url("members" if people else "groups"),
         f"Remove {who(screen, [*held])}?",
     )
-    removal = together(question, for_each(held, "remove_member", {}), back)
+    removal = change_members(question, for_each(held, "remove_member", {}), back)
     return replace(removal, removes=True, warning=warning)
 
 

@@ -1,45 +1,63 @@
 """Reads a pasted list of people, and asks about names that are nearly someone's who is here."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from rolegate.client.paging import MAX_PAGE_SIZE
 from rolegate.common.text import folded
 from rolegate.console._forms import FormError
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
 from rolegate.pages.serving import Form
 
-MOST_LISTED = 100
+MOST_PEOPLE = 100
 
 _ITEM = re.compile(r'(?:"[^"\n]*"|[^,;\r\n])+')
-_IN_BRACKETS = re.compile(r'(?:"[^"]*+"|[^<>@"])*+<([^<>]+)>')
-_TWO_EMAILS = re.compile(r"@[^\s@]*+\s[^@]*+@")
+_QUOTED_NAME = re.compile(r'"[^"\n]*+"(?=\s*+<)')
+_NAMED = re.compile(r"<[^<>@]*+@")  # an email that follows a name
 _MOST_LOOKALIKES = 5
 _LONGEST = 255  # the service's limit for a name
 
 
 def read_list(form: Form, field: str) -> list[str]:
     """Returns the ids or emails in a column, or in the To line of an email, without repeats."""
-    items = [*filter(None, map(str.strip, _ITEM.findall(form.get(field, ""))))]
-    has_names = any(map(_IN_BRACKETS.fullmatch, items))
+    pasted = _QUOTED_NAME.sub("", form.get(field, ""))
+    has_emails, has_names = "@" in pasted, bool(_NAMED.search(pasted))
     found: dict[str, str] = {}
-    for item in items:
-        shown = f"“{item[:80]}”"
-        if bracketed := _IN_BRACKETS.fullmatch(item):
-            item = bracketed[1].strip()
-        elif has_names and "@" not in item:  # as in: Berg, Ben <ben@acme.example>
-            raise FormError(f"{shown} may be part of a name. Leave out the names, or their commas.")
-        elif item[0] == item[-1] == '"':
-            item = item[1:-1]
-        if "\t" in item or _TWO_EMAILS.search(item):
-            raise FormError(f"{shown} looks like two things. Put one person on each line.")
-        if len(item) > _LONGEST:
-            raise FormError(f"{shown} is too long for an id. Put one person on each line.")
-        if (first := found.setdefault(folded(item), item)) != item:
-            raise FormError(f"The list has both {first} and {item}. Keep the one that is right.")
-        if len(found) > MOST_LISTED:
-            raise FormError(f"The list has over {MOST_LISTED} people. Do it in parts.")
+    for item in filter(None, map(str.strip, _ITEM.findall(pasted))):
+        if item[0] == item[-1] and item[0] in "\"'":
+            names = [item[1:-1]]
+        else:
+            names = list(_emails_in(item)) if "@" in item else [item]
+            # As in `Berg, Ben <ben@x>`, `Ana Ng ana@x` and `Ana Ng,ana@x`.
+            is_suspect = has_names or (has_emails and len(item.split()) > 1)
+            if stray := next((name for name in names if is_suspect and "@" not in name), ""):
+                raise FormError(
+                    f"“{stray[:80]}” may be a name, and not an id. Leave out the names."
+                )
+        for name in filter(None, names):
+            if "\t" in name or len(name) > _LONGEST:
+                raise FormError(f"“{name[:80]}” looks like several things. Put one on each line.")
+            if (first := found.setdefault(folded(name), name)) != name:
+                raise FormError(f"The list has both {first} and {name}. Keep the right one.")
+            if len(found) > MOST_PEOPLE:
+                raise FormError(f"The list has over {MOST_PEOPLE} entries. Do it in parts.")
     return list(found.values())
+
+
+def as_list(names: Iterable[str]) -> str:
+    """Returns the text that `read_list` reads as these names."""
+    return "\n".join(f'"{name}"' if re.search(r"[,;\s]", name) else name for name in names)
+
+
+def _emails_in(item: str) -> Iterator[str]:
+    """Drops the name before each address that is in angle brackets."""
+    *named, rest = item.split(">")
+    for one in named:
+        name, _, address = one.rpartition("<")
+        yield from (word.strip("'") for word in name.split() if "@" in word)
+        yield address.strip().removeprefix("mailto:")
+    yield from rest.split()
 
 
 async def _lookalikes(screen: Screen, names: Sequence[str]) -> dict[str, list[str]]:
@@ -48,7 +66,7 @@ async def _lookalikes(screen: Screen, names: Sequence[str]) -> dict[str, list[st
     names = [name for name in names if len(name) <= _LONGEST and screen.may_view]
     known: dict[str, set[str]] = {}
     if people := [name for name in names if not screen.group_in(name)]:
-        for one in (await screen.ask("ListPeople", named=people, page_size=1000)).people:
+        for one in (await screen.ask("ListPeople", named=people, page_size=MAX_PAGE_SIZE)).people:
             texts = one.user, one.profile.display_name, one.profile.email
             known[one.user] = set(map(folded, texts))
     for group in filter(None, map(screen.group_in, names)):
@@ -81,4 +99,4 @@ async def ask_again(screen: Screen, typed: Form) -> None:
     """Lets a form that has come back from its review show its questions, with their answers."""
     if typed.get("step") == "back":
         names = [field.removeprefix("meant.") for field in typed if field.startswith("meant.")]
-        screen.lookalikes = await _lookalikes(screen, names[:MOST_LISTED])
+        screen.lookalikes = await _lookalikes(screen, names[:MOST_PEOPLE])

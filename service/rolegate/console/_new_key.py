@@ -1,6 +1,5 @@
 """The form with which a person makes an API key, and the page that shows its secret."""
 
-import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from rolegate.common import durations
 from rolegate.console import _shown_secrets, _words
 from rolegate.console._ends import KEEP, read_first_end
 from rolegate.console._forms import REVIEWED_AT, FormError, required, text
+from rolegate.console._names import read_list
 from rolegate.console._screen import permission_labels, render
 from rolegate.mcp._failures import SUSPENDED
 from rolegate.mcp.oauth._offers import BadChoice, Choice, Offer
@@ -26,7 +26,6 @@ from rolegate.v1.policy_pb2 import Caller, ListAllowedToolsRequest, WhoAmIReques
 _USUAL_LIFE = "90d"  # what the form suggests if the catalog sets no limit
 _STALE = timedelta(minutes=10)
 _FORM_ERRORS = (StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION, StatusCode.NOT_FOUND)
-_QUOTED_NAME = re.compile(r'"[^"]*+"(?=\s*+<)')
 
 
 class _OpensNothing(FormError):
@@ -85,7 +84,7 @@ class NewKeyForm:
     async def _read(self, form: Form) -> tuple[pb.CreateApiKeyRequest, WhoAmIResponse]:
         """Returns the request, and the owner with only the addresses that the key leaves them."""
         name = required(form, "name", "Give the key a name, so that you know it later.")
-        allowlist = _read_allowlist(text(form, "addresses"))
+        allowlist = _read_allowlist(form)
         owner = await self._owner(allowlist)
         choice = Choice([self._workspace], form.get("access", ""), form.getlist("permission"))
         try:
@@ -159,20 +158,12 @@ def _read_end(form: Form) -> datetime | None:
     return read_first_end(Form(kept))
 
 
-def _read_allowlist(typed: str) -> AddressAllowlist | None:
-    """Cuts a pasted list into items for the service to read, and drops the name in `Name <a@b>`."""
-    if not typed:
+def _read_allowlist(form: Form) -> AddressAllowlist | None:
+    if not text(form, "addresses"):
         return None
-    items = []
-    for part in re.split("[,;]", _QUOTED_NAME.sub("", typed)):
-        *named, rest = part.split(">")
-        for one in named:
-            name, _, address = one.rpartition("<")
-            items += [*(word for word in name.split() if "@" in word), address.strip()]
-        items += rest.split()
-    if not items:
+    if not (addresses := read_list(form, "addresses")):
         raise FormError("Type an address, or leave the field empty for all of yours.")
-    return AddressAllowlist(addresses=dict.fromkeys(items))
+    return AddressAllowlist(addresses=addresses)
 
 
 def _lacks(addresses: Sequence[str]) -> str:

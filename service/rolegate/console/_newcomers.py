@@ -1,6 +1,7 @@
 """The page that adds people or a group, and reading what newcomers are given."""
 
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from starlette.responses import Response
@@ -8,6 +9,7 @@ from starlette.responses import Response
 from rolegate.client.requests import access_number
 from rolegate.console import _member_changes as changes
 from rolegate.console import _names
+from rolegate.console._ends import KEEP, NEVER, read_end, read_first_end
 from rolegate.console._forms import Change, EditPage, FormError, required, text
 from rolegate.console._member_changes import for_each, held_by, who
 from rolegate.console._screen import Screen
@@ -19,7 +21,7 @@ _GRANT_ROWS = range(3)
 
 
 async def form_values(screen: Screen, typed: Form) -> dict[str, Any]:
-    """Returns what the macro `gifts` of member_parts.html needs."""
+    """Returns what the macro `first_access` of member_parts.html needs."""
     await _names.ask_again(screen, typed)
     more_groups = await changes.offer_groups(screen, ())
     return {"typed": typed, "grant_rows": _GRANT_ROWS, "more_groups": more_groups}
@@ -35,6 +37,14 @@ def read_grants(form: Form) -> list[dict[str, Any]]:
         for row in _GRANT_ROWS
         if (pattern := text(form, f"object.{row}"))
     ]
+
+
+def read_group_end(form: Form) -> datetime | None:
+    """By default their place ends with their last role, so that it does not keep them in longer."""
+    if (end := read_end(form)) != KEEP:
+        return end
+    ends = [read_first_end(form, role) for role in form.getlist("role")]
+    return max(ends, key=lambda end: end or NEVER, default=None)
 
 
 def require_role_or_group(screen: Screen, form: Form) -> None:
@@ -70,7 +80,7 @@ class NewMemberPage(EditPage):
 
         # On saving, a role may come from the first half of a double click. If someone else gave
         # it, the preview differs and is shown again.
-        skipped = form.getlist("skipped")
+        skipped = [name for n, name in enumerate(named) if str(n) in form.getlist("skipped")]
         if form.get("step") != "save":
             held = await held_by(screen, named)
             skipped = [name for name, one in held.items() if changes.has_role(one)]
@@ -80,14 +90,14 @@ class NewMemberPage(EditPage):
 
         given = for_each(new, "set_member", changes.read_roles(form)) if "role" in form else []
         if group := text(form, "other"):
-            given += for_each(new, "add_group_member", changes.read_place(form, group))
+            given += for_each(new, "add_group_member", changes.place(group, read_group_end(form)))
         for grant in read_grants(form):
             given += for_each(new, "grant_object", grant)
         then = screen.url("members") if new[1:] else screen.url("member", user=new[0])
         return replace(
-            changes.together(f"Add {who(screen, new)}?", given, then),
+            changes.change_members(f"Add {who(screen, new)}?", given, then),
             warning=f"This leaves out {', '.join(skipped)}, who {have}." if skipped else "",
-            pinned=[("skipped", name) for name in skipped],
+            pinned=[("skipped", str(named.index(name))) for name in skipped],
         )
 
 

@@ -14,7 +14,7 @@ from rolegate.console import _words
 from rolegate.console._call import Call, entries_in
 from rolegate.console._ends import NEVER, end_of, ends_through
 from rolegate.console._forms import STATUSES, Change, EditPage, FormError, fingerprint, preview_of
-from rolegate.console._member_changes import MemberChange, held_by, together
+from rolegate.console._member_changes import MemberChange, change_members, has_role, held_by
 from rolegate.console._roles import all_definitions
 from rolegate.console._screen import Screen
 from rolegate.console._words import ROLE
@@ -36,7 +36,7 @@ class Offer(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Gift:
+class _Additions:
     """What a remedy's lines give."""
 
     role: str = ""  # to the person
@@ -45,26 +45,26 @@ class _Gift:
     permissions: list[str] = field(default_factory=list)  # to `widened_role`
 
     @classmethod
-    def of(cls, way: Remedy) -> "_Gift":
-        gift = cls()
+    def of(cls, way: Remedy) -> "_Additions":
+        adds = cls()
         for line in way.lines:
             match split_line(line):
                 case ["g", _, role, _]:
-                    gift.role = role.removeprefix(ROLE)
+                    adds.role = role.removeprefix(ROLE)
                 case ["p", role, _, permission]:
-                    gift.widened_role = role.removeprefix(ROLE)
-                    gift.permissions.append(permission)
+                    adds.widened_role = role.removeprefix(ROLE)
+                    adds.permissions.append(permission)
                 case ["p", user, _, *kind, pattern, access]:
                     grant = {"user": user, "kind": "".join(kind) or "address", "object": pattern}
-                    gift.grants.append(grant | {"access": access_number(access)})
-        return gift
+                    adds.grants.append(grant | {"access": access_number(access)})
+        return adds
 
 
 class AllowPage(EditPage):
     """Opens at the review of the remedy that its link names in `give`.
 
     It decides the call again at each step, and makes the remedy only while Why? still suggests it.
-    So an old link can neither grant to someone who has left, nor turn writing back into reading.
+    So an old link cannot turn writing back into reading, or grant to someone who has no role.
     """
 
     async def show(self, screen: Screen) -> Response:
@@ -92,7 +92,7 @@ class AllowPage(EditPage):
         answer = await call.explain(screen)
         for way in answer.remedies if answer else ():
             if _named(way) == wanted:
-                return (await _changes(screen, call, _Gift.of(way)))[0]
+                return (await _changes(screen, call, _Additions.of(way)))[0]
         is_allowed = answer and answer.allowed
         return screen.done(
             call.url(screen), "The call is allowed now." if is_allowed else _OUTDATED
@@ -101,14 +101,14 @@ class AllowPage(EditPage):
 
 async def offer(screen: Screen, call: Call, way: Remedy) -> Offer:
     """Offers a review only if the service would accept the remedy from this admin."""
-    gift = _Gift.of(way)
-    if gift.role and gift.permissions:  # the remedy makes up a role
+    adds = _Additions.of(way)
+    if adds.role and adds.permissions:  # the remedy makes up a role
         note = "No role has all that the call needs, so one has to be created first."
-        if screen.may_change("roles") and set(gift.permissions) <= set(screen.access.permissions):
+        if screen.may_change("roles") and set(adds.permissions) <= set(screen.access.permissions):
             return Offer("Create a role", screen.url("new-role"), note)
         return Offer(note=note)
     try:
-        changes = await _changes(screen, call, gift)
+        changes = await _changes(screen, call, adds)
         for change in changes:
             await preview_of(screen, screen.request(change.method, **change.fields))
     except FormError as error:
@@ -116,7 +116,7 @@ async def offer(screen: Screen, call: Call, way: Remedy) -> Offer:
     except RolegateError as error:
         if error.code not in STATUSES:
             raise
-        return _other_way(screen, call, gift, error)
+        return _other_way(screen, call, adds, error)
     url = call.url(screen, "allow", *(("give", line) for line in _named(way)))
     note = "This takes two reviews: first the role, and then the grant." if changes[1:] else ""
     return Offer("Review this change", url, note, opens_review=True)
@@ -128,12 +128,12 @@ def _named(way: Remedy) -> list[str]:
     return lines if len(lines) <= _MOST_IN_A_LINK else [fingerprint(Remedy(lines=lines))]
 
 
-def _other_way(screen: Screen, call: Call, gift: _Gift, error: RolegateError) -> Offer:
+def _other_way(screen: Screen, call: Call, adds: _Additions, error: RolegateError) -> Offer:
     note = _words.sentence(error)
     if error.reason == "INVITATION_NEEDED":
         if screen.site.invites or screen.site.invite_url:
             return Offer("Invite them", screen.url("invite", user=call.user), note)
-    elif gift.role and error.code is StatusCode.FAILED_PRECONDITION:  # their membership has ended
+    elif adds.role and error.code is StatusCode.FAILED_PRECONDITION:  # their membership has ended
         return Offer("Choose an end on their page", screen.url("member", user=call.user), note)
     return Offer(note=note)
 
@@ -146,42 +146,44 @@ async def _call(screen: Screen) -> Call:
     return Call.read(screen, entries_in(await screen.ask("GetMatrix", page_size=1)))
 
 
-async def _changes(screen: Screen, call: Call, gift: _Gift) -> list[Change]:
+async def _changes(screen: Screen, call: Call, adds: _Additions) -> list[Change]:
     """Returns the change to a role and then the change to the person, if it needs each."""
     if screen.access.rules_from_files:
         raise FormError("The rules come from files, so only the operator can do this.")
     changes = []
-    if gift.permissions:
-        changes.append(await _to_role(screen, call, gift))
-    if gift.role or gift.grants:
-        changes.append(await _to_person(screen, call, gift))
+    if adds.permissions:
+        changes.append(await _to_role(screen, call, adds))
+    if adds.role or adds.grants:
+        changes.append(await _to_person(screen, call, adds))
     return changes
 
 
-async def _to_role(screen: Screen, call: Call, gift: _Gift) -> Change:
+async def _to_role(screen: Screen, call: Call, adds: _Additions) -> Change:
     if not screen.may_change("roles"):
         raise FormError("Your role does not let you change roles.")
-    name = gift.widened_role
+    name = adds.widened_role
     found = {role.workspace: role for role in await all_definitions(screen) if role.name == name}
     own = found.get(screen.workspace, Role())
-    fields: dict[str, Any] = {"name": name, "permissions": [*own.permissions, *gift.permissions]}
+    fields: dict[str, Any] = {"name": name, "permissions": [*own.permissions, *adds.permissions]}
     fields |= {"includes": list(own.includes), "in_addition": "*" in found}
     return Change(f"Add to the role {name}?", "UpdateRole", fields, call.url(screen))
 
 
-async def _to_person(screen: Screen, call: Call, gift: _Gift) -> Change:
+async def _to_person(screen: Screen, call: Call, adds: _Additions) -> Change:
     if not screen.may_change("members"):
         raise FormError("Your role does not let you change members.")
-    changes: list[MemberChange] = [{"grant_object": grant} for grant in gift.grants]
+    changes: list[MemberChange] = [{"grant_object": grant} for grant in adds.grants]
     question, warning = f"Grant this to {call.user}?", ""
-    if gift.role:
+    if adds.role:
         held = (await held_by(screen, [call.user]))[call.user]
         assert isinstance(held, Member)  # a group makes no calls
-        changes.append({"set_member": await _with_role(screen, call.user, held, gift.role)})
-        question = f"Give {call.user} the role {gift.role}{' and a grant' * bool(gift.grants)}?"
-        if (held.groups or call.groups) and not (held.roles or held.timed_roles):
+        changes.append({"set_member": await _with_role(screen, call.user, held, adds.role)})
+        question = f"Give {call.user} the role {adds.role}{' and a grant' * bool(adds.grants)}?"
+        if not (has_role(held) or call.groups):
+            warning = "They are not a member, so this makes them one."
+        elif not _words.own_roles(held):
             warning = "The role would be their own, so it stays if they leave their groups."
-    return replace(together(question, changes, call.url(screen)), warning=warning)
+    return replace(change_members(question, changes, call.url(screen)), warning=warning)
 
 
 async def _with_role(screen: Screen, user: str, held: Member, role: str) -> dict[str, Any]:
@@ -192,7 +194,7 @@ async def _with_role(screen: Screen, user: str, held: Member, role: str) -> dict
     givable = next((one for one in screen.access.roles if one.name == role), None)
     if givable is None:
         raise FormError(f"The role {role} goes beyond your own access, so you cannot give it.")
-    kept = [*held.roles, *(timed.role for timed in held.timed_roles)]
+    kept = _words.own_roles(held)
     fields = {"user": user, "roles": [*kept, role]}
     # The service would not count the end of a place that their sign-in gives.
     end = NEVER if kept else max(ends_through(held.groups), default=NEVER)

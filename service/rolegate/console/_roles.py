@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from rolegate.client.paging import all_pages
+from rolegate.client.paging import MAX_PAGE_SIZE, all_pages
 from rolegate.console._forms import (
     Change,
     EditPage,
@@ -23,7 +23,6 @@ from rolegate.v1.admin_pb2 import Role
 from rolegate.v1.analysis_pb2 import GetMatrixResponse, MatrixEntry
 
 _COLUMNS = 8
-_MOST_LISTED = 1000  # more roles than a workspace's admins can make, so one request has them all
 
 
 async def roles_page(screen: Screen) -> Response:
@@ -132,7 +131,7 @@ async def _holders(screen: Screen, role: str) -> dict[str, Any]:
 
 
 async def all_definitions(screen: Screen) -> list[Role]:
-    request = screen.request("ListRoles", page_size=_MOST_LISTED)
+    request = screen.request("ListRoles", page_size=MAX_PAGE_SIZE)
     return list((await all_pages(screen.admin.send, request, "roles")).roles)
 
 

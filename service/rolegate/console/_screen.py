@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from rolegate.client import AdminRefused, Caller, InvalidRequest
 from rolegate.client.interface import AdminClient
+from rolegate.client.paging import MAX_PAGE_SIZE
 from rolegate.client.requests import admin_request, fill_caller
 from rolegate.common.profiles import mentions
 from rolegate.console import _words
@@ -21,7 +22,6 @@ from rolegate.v1.common_pb2 import Profile
 from rolegate.v1.workspace_pb2 import GetAdminAccessResponse, ObjectKind
 
 PAGE = 25
-_MOST_NAMED = 1000  # the service's limit for one request
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _TIMEOUT = 30.0  # a change to a large group takes longer than a check may
@@ -46,7 +46,9 @@ class Paging:
         self.search_field, self._field = f"{prefix}search", f"{prefix}page"
         self.search = query.get(self.search_field, "").strip()
         self._trail = query.getlist(self._field)
-        self._kept = [(name, value) for name, value in query.multi_items() if name != self._field]
+        self._kept = [
+            pair for pair in query.multi_items() if pair[0] not in (self._field, "ticked")
+        ]
         self._next = ""
 
     @property
@@ -244,10 +246,12 @@ class Screen:
 
     async def look_up(self, users: Iterable[str]) -> None:
         """Adds to `profiles` some people whom an answer named without their profiles."""
-        wanted = [user for user in dict.fromkeys(users) if user not in self.profiles][:_MOST_NAMED]
+        wanted = [user for user in dict.fromkeys(users) if user not in self.profiles][
+            :MAX_PAGE_SIZE
+        ]
         if wanted and self.may_view:
             with suppress(InvalidRequest):  # an id that was typed may be invalid
-                await self.ask("ListPeople", users=wanted, page_size=_MOST_NAMED)
+                await self.ask("ListPeople", users=wanted, page_size=MAX_PAGE_SIZE)
 
     async def people_like(self, typed: str) -> Any:
         """Returns whom the admin may have meant, if they typed a name or an email for an id.

@@ -5,6 +5,7 @@ from starlette.responses import Response
 from rolegate.console import _remedies, _words
 from rolegate.console._call import Call, entries_in
 from rolegate.console._screen import Screen
+from rolegate.v1.workspace_pb2 import Credential
 
 _SUGGESTED = 50
 
@@ -25,15 +26,13 @@ async def why_page(screen: Screen) -> Response:
         entries=entries,
         labels=_words.labels_of(matrix.permissions),
         asked=call,
-        entry=call.entry,
-        kind=call.kind,
-        uri=call.uri or call.entry.name,
-        typed=call.arguments,
-        looked_up=call.looked_up,
-        via=call.via,
-        credentials=credentials,
+        credentials={_choice(one): one for one in credentials},
         answer=answer,
         offers=[await _remedies.offer(screen, call, way) for way in remedies],
         lacking=any(step.absent for step in failed),
         unfinished=bool(failed) and all(step.absent for step in failed),
     )
+
+
+def _choice(one: Credential) -> str:
+    return f"key:{one.key_id}" if one.key_id else f"app:{one.app}"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -171,6 +172,10 @@ def by_rule(place: admin_pb2.MemberGroup | admin_pb2.GroupMember) -> bool:
     return common_pb2.GROUP_SOURCE_RULE in place.sources
 
 
+def own_roles(held: admin_pb2.Member | admin_pb2.Group) -> list[str]:
+    return [*held.roles, *(timed.role for timed in held.timed_roles)]
+
+
 def roles_through(groups: Iterable[admin_pb2.MemberGroup]) -> list[str]:
     return sorted({role for group in groups for role in group.roles})
 
@@ -185,6 +190,16 @@ def needs_subject(entry: admin_pb2.HistoryEntry) -> bool:
         return False
     others = {*entry.added_types, *entry.removed_types} - _NAMING_USER
     return bool(others or entry.profile.display_name or entry.profile.email)
+
+
+def credentials_in(entry: admin_pb2.HistoryEntry, most: int) -> list[admin_pb2.HistorySubject]:
+    """Returns the keys and apps that an entry's first items are about, but do not name."""
+    items = chain(
+        zip(entry.added_types[:most], entry.added_subjects, strict=False),
+        zip(entry.removed_types[:most], entry.removed_subjects, strict=False),
+    )
+    unnamed = (one for type_name, one in items if one.credential_name and type_name != "key")
+    return list({one.key_id or one.app: one for one in unnamed}.values())
 
 
 def badge(type_name: str, added: bool) -> tuple[str, str]:

@@ -26,7 +26,7 @@ def table(page):
 async def test_calls_are_counted_ranked_filtered_and_exported(
     as_, rpc, tenants_service, monkeypatch
 ):
-    monkeypatch.setattr(_exports, "_EXPORT_PAGE", 10)
+    monkeypatch.setattr(_exports, "MAX_PAGE_SIZE", 10)
     for user, tool in [("olga", "pay")] * 27 + [("vera", "send")] * 2 + [("=1+1", "@Zoë")]:
         verdict(rpc, user, tool=tool)
     verdict(rpc, "mina", "globex", "pay")
@@ -127,7 +127,7 @@ async def test_each_refusal_leads_to_the_same_refusal_explained(tmp_path):
                 "object_not_granted",
                 "If kim may read and write the file /p.",
             ),
-            (kim, "move", moving, {}, "object_not_granted", 'Not given the argument "source"'),
+            (kim, "move", moving, {}, "object_not_granted", 'Not logged the argument "source"'),
             (kim, "send", MAIL, ceo, "address_not_granted", "If kim may read ceo@acme.example."),
             (key, "read", mine, {}, "missing_scope", "They need a wider key"),
             (kim, "shell", {}, {}, "tool_disabled", "INC-42"),

@@ -171,7 +171,7 @@ async def test_a_key_is_made_once_and_revoked_once(page, site, rpc):
         await page.get_by_label("Everything my role allows").check()
         await press(page, "Make the key")
         await page.reload()
-        await expect(button(page, "Make the key")).to_be_visible()
+        await expect(page.locator("h1")).to_have_text("API keys")
         assert keys() == 1
         await page.goto(site + revoking)
         await page.get_by_role("link", name="Revoke Nightly").click()

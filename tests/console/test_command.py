@@ -66,7 +66,9 @@ async def test_as_someone_it_reaches_no_further_than_they_do(tenants_service, rp
     with console(tenants_service, tmp_path / "log", "--as", "adam") as link:
         start = await browser().get(link)
         assert "globex" not in start.text
-        assert "Owner" not in (await (await start.follow("acme")).follow("Add a")).offered["role"]
+        assert (
+            "Owner" not in (await (await start.follow("acme")).follow("Add people")).offered["role"]
+        )
 
 
 def test_it_stops_at_once_beyond_loopback_or_without_a_token(tenants_service, tmp_path):

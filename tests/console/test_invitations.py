@@ -116,10 +116,10 @@ async def test_only_people_in_the_directory_are_added_directly(
         form = await Person(site, "olga").open("new-member")
         return await form.press("Review", name=name, role="Viewer")
 
-    page = await add(app, "nina")
-    assert (page.status, "invite them first" in page.text) == (409, True)
+    page = await add(app, "nina, vera, omar")
+    assert (page.status, "does not have nina and omar. Invite" in page.text) == (409, True)
     typed = (await page.press("Invite them instead")).typed("Review")
-    assert (typed["user"], typed["role"]) == (["nina"], ["Viewer"])
+    assert (typed["user"], typed["role"]) == (["nina\nomar"], ["Viewer"])
     linked = await Person(app, "olga").open("invite", user="CN=Ben,OU=Sales")
     assert "Invite CN=Ben,OU=Sales?" in (await linked.press("Review", role="Viewer")).text
     assert "Save" in (await add(host(account_client, unsafe_add_anyone=True), "nina")).buttons

@@ -218,7 +218,10 @@ async def test_a_review_names_powers_that_open_no_tool_and_is_stale_if_they_chan
 
     own = await (await as_("adam").open("member", user="adam")).press("Review roles", role="Member")
     assert "adam Loses Permissions: Manage members, Audit." in own.text
-    assert ("lose permissions yourself" in own.text, "sign-in names" in own.text) == (True, True)
+    assert ("lose permissions yourself" in own.text, "identity provider has them" in own.text) == (
+        True,
+        True,
+    )
     assert "yourself" not in again.text
 
 

@@ -19,6 +19,7 @@ from tests.console import shop
 from tests.console.browsing import press, unfold
 from tests.console.support import Person, host, path
 from tests.support.policies import append, edit
+from tests.support.processes import ROOT
 from tests.support.services import apply
 
 pytestmark = pytest.mark.anyio
@@ -175,3 +176,10 @@ async def test_a_form_and_why_in_a_browser(page, site):
     await unfold(page)
     steps = await page.get_by_role("list", name="Steps").inner_text()
     assert "pay requires “Pay”" in steps and jargon(steps) == []
+
+
+def test_every_code_that_a_front_end_reports_has_words():
+    source = "".join(file.read_text() for file in (ROOT / "service").rglob("*.py"))
+    codes = set(re.findall(r'\brefused\(\s*"(\w+)"', source))
+    assert "account_not_connected" in codes
+    assert [code for code in codes if _words.reason(code) == "Refused"] == []

@@ -12,7 +12,7 @@ async def test_an_admin_sees_their_own_workspaces_tokens_and_no_secret(as_, rpc)
     fields = {"workspace": "acme", "user_id_attribute": "userName", "domains": ["acme.example"]}
     made = call(rpc, "CreateScimToken", name="<b>Okta", **fields)
     try:
-        page = await (await as_("adam").open("members")).follow("SCIM")
+        page = await (await as_("adam").open("members")).follow("Identity provider")
         for words in ("0 people", made.token.id, "ending with @acme.example", "None recorded"):
             assert words in page.text
         assert "<b>Okta" not in page.response.text and made.secret not in page.response.text

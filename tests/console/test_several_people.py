@@ -83,7 +83,7 @@ async def test_five_people_are_added_with_a_role_and_an_address_in_one_review(pa
     await grant.get_by_label("Address or object").fill("help@acme.example")
     await grant.get_by_label("Access").select_option("write")
     await press(page, "Review")
-    await expect(page.locator("h1")).to_have_text("Add 5 people?")
+    await expect(page.locator("h1")).to_have_text("Add 5 people as Member?")
     await expect(page.locator("main")).to_contain_text("leaves out mina, who has a role here")
     await expect(page.locator(".effect")).to_contain_text([", ".join(FIVE)])
     await press(page, "Save")
@@ -99,10 +99,10 @@ async def test_ticked_people_are_changed_with_one_review(page, site, rpc):
 
     await page.goto(site + path("members"))
     await tick("bill", "vera")
-    await page.get_by_text("Change roles").click()
+    await page.get_by_text("Replace their own roles").click()
     await page.get_by_role("checkbox", name="Member").check()
     await press(page, "Review roles")
-    await expect(page.locator("h1")).to_have_text("Change the roles of bill and vera?")
+    await expect(page.locator("h1")).to_have_text("Change the roles of bill and vera to Member?")
     await press(page, "Save")
     assert members(rpc)["bill"].roles == members(rpc)["vera"].roles == ["Member"]
 
@@ -142,6 +142,42 @@ async def test_each_action_on_ticked_people_is_made_for_all_of_them(olga, rpc):
     assert await do("Review removal", **grant) == ["address_not_granted", "missing_permission"]
 
 
+async def test_a_review_says_whom_a_change_to_several_leaves_as_they_are(olga, rpc):
+    call(rpc, "GrantAddress", workspace="acme", user="group:admins", address=HELP["from"], access=2)
+    call(rpc, "AddGroupMember", workspace="acme", user="vera", group="admins")
+    form = await olga.get(path("selected", user="adam") + "&user=vera")
+    grant = {"kind": "address", "object": HELP["from"]}
+    review = await form.press("Review removal", grant)
+    assert "adam Loses" in review.text and "vera No change in what they can reach" in review.text
+    page = await form.press("Review removal", grant, object="halp@acme.example")
+    assert (page.status, "None of them has this grant by name" in page.text) == (400, True)
+    review = await form.press("Review roles", role="Viewer")
+    assert "The roles that groups give to vera stay" in review.text
+
+
+async def test_a_grant_to_read_takes_writing_from_nobody_in_a_list(olga, rpc):
+    grant = {"action": "grant", "kind": "address", "object": HELP["from"], "access": "read"}
+    form = await olga.get(path("selected", user="adam") + "&user=mina")
+    review = await form.press("Review roles", grant)
+    assert "Grant this to mina?" in review.text and "leaves out adam" in review.text
+    await review.press("Save")
+    assert verdict(rpc, "adam", "acme", "send", HELP) == "allowed"
+    alone = await (await olga.open("member", user="adam")).press("Review roles", grant)
+    assert "Lower this to reading for adam?" in alone.text
+
+
+async def test_a_kind_that_no_tool_only_reads_is_not_granted_to_read_by_default(olga):
+    page = await olga.open("member", user="vera")
+    grants = [form["fields"] for form in page.forms if "access" in form["fields"]]
+    assert {one["kind"][0]: one["access"] for one in grants} == {
+        "address": ["write"],
+        "file": ["read"],
+    }
+    typed = {"name": "zoe", "role": "Member", "object.0": HELP["from"]}
+    page = await (await olga.open("new-member")).press("Review", typed)
+    assert "Every tool that takes this address needs “Read and write”" in page.text
+
+
 async def test_the_next_page_does_not_arrive_ticked(olga, rpc):
     for number in range(25):
         call(rpc, "SetMember", workspace="acme", user=f"p-{number}", roles=["Viewer"])
@@ -166,7 +202,7 @@ async def test_a_new_name_that_is_nearly_someones_is_asked_about(page, site, rpc
     asked = page.get_by_role("group", name="By “Vera”, did you mean vera?")
     await expect(asked.get_by_label("Yes, vera")).to_be_checked()
     await press(page, "Review")
-    await expect(page.locator("h1")).to_have_text("Add zoe?")
+    await expect(page.locator("h1")).to_have_text("Add zoe as Member?")
 
     await press(page, "Go back")
     await asked.get_by_label("No, someone else").check()

@@ -38,7 +38,7 @@ STATUSES = {
     StatusCode.FAILED_PRECONDITION: 409,
 }
 REVIEWED_AT = "reviewed_at"  # a field of the review, from which a length such as "a week" counts
-_ATTEMPTS = 4
+_ATTEMPTS, _NAMED_BY_AN_EFFECT = 4, 50
 _CHANGED_MEANWHILE = (
     "Someone changed this while you were editing it, so nothing was saved. "
     "The page shows how it is now, and the form still holds what you chose."
@@ -56,6 +56,8 @@ class Change:
     # If the change replaces a whole role or list of roles: the fingerprint of the value that the
     # form was filled in from. It detects that someone else has edited it meanwhile.
     seen: str | None = field(default=None, kw_only=True)
+    subjects: Sequence[str] = field(default=(), kw_only=True)  # the people whom it names
+    if_idle: str = field(default="", kw_only=True)  # an error, should it change nothing
     saved: str = field(default="Saved. It counts from the very next call.", kw_only=True)
     # Fields for the review to send on saving, so that `read` then comes to the same change.
     pinned: Sequence[tuple[str, str]] = field(default=(), kw_only=True)
@@ -115,6 +117,8 @@ class EditPage:
                     warned = Form([*form.multi_items(), ("seen", now)])
                     return await self.render(screen, warned, 409)
             if not preview.changed:
+                if change.if_idle and form.get("step") != "save":
+                    raise FormError(change.if_idle)
                 return screen.done(change.then, "Nothing had to change, since it was already so.")
             revision, preview.revision = preview.revision, ""
             reviewed = fingerprint(preview)
@@ -147,7 +151,10 @@ async def _review(
         objects["\n".join(effect.users), effect.user_count].append(effect)
     affected = [user for effect in preview.role_effects for user in effect.users]
     affected += (user for effect in preview.object_effects for user in effect.users)
-    await screen.look_up(filter(_words.may_be_person, affected))
+    # An effect names only its first people, so with more it is not known whom it leaves out.
+    is_whole = not preview.truncated and len(change.subjects) <= _NAMED_BY_AN_EFFECT
+    unaffected = [name for name in change.subjects if is_whole and name not in affected]
+    await screen.look_up(filter(_words.may_be_person, [*affected, *unaffected]))
     losing = (effect for effect in preview.role_effects if effect.lost_permissions)
     loses_own = any(screen.visit.user in effect.users for effect in losing)
     return screen.render(
@@ -156,6 +163,7 @@ async def _review(
         change=change,
         preview=preview,
         objects=objects,
+        unaffected=unaffected,
         fields=fields,
         labels=await screen.labels(),
         loses_own=loses_own and not screen.admin.operator,

@@ -49,8 +49,6 @@ class InvitePage(EditPage):
             typed = Form(
                 {"user": _names.as_list(screen.visit.request.query_params.getlist("user"))}
             )
-        elif "name" in typed:  # the form of "Add people", sent on to here
-            typed = Form([*typed.multi_items(), ("user", typed["name"])])
         values = await _newcomers.form_values(screen, typed)
         return screen.render("invite.html", status, **values)
 
@@ -63,6 +61,7 @@ class InvitePage(EditPage):
             return screen.render(
                 "review_invitations.html",
                 invitations=invitations,
+                warning=await _newcomers.warning_about(screen, offers[0]["grants"]),
                 whom=who(screen, [one.user or one.email for one in invitations]),
                 fields=review_fields(form, [("request_id", secrets.token_urlsafe(16))]),
             )
@@ -130,6 +129,7 @@ async def _invite(screen: Screen, offers: list[dict[str, Any]], request_id: str)
         for one in made:
             await screen.ask("WithdrawInvitation", id=one.invitation.id)
         raise
-    response = screen.render("invited.html", made=made, join_url=f"{screen.site.url}/join")
+    urls = {"join_url": f"{screen.site.url}/join", "reload_url": screen.url("invitations")}
+    response = screen.render("invited.html", made=made, **urls)
     _shown_secrets.remember(screen.visit, response, made[0].invitation)
     return response

@@ -65,6 +65,7 @@ async def _about_person(screen: Screen, user: str, held: Member) -> dict[str, An
     inherited = [one for one in reach.grants if one.group or one.role]
     paging = screen.paging("groups_")
     return {
+        "all_roles": reach.roles,
         "inherited": inherited[:PAGE],
         "inherits_more": bool(inherited[PAGE:] or reach.next_page_token),
         "places": {place.name: place for place in held.groups},

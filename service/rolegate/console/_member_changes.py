@@ -7,7 +7,7 @@ from typing import Any
 
 from rolegate.console import _names, _words
 from rolegate.console._ends import KEEP, End, read_end
-from rolegate.console._forms import Change, FormError, fingerprint, read_grant, required
+from rolegate.console._forms import Change, FormError, fingerprint, preview_of, read_grant, required
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
 from rolegate.pages.serving import Form
@@ -17,6 +17,11 @@ Held = Mapping[str, Member | Group]  # by user or "group:NAME"
 MemberChange = dict[str, dict[str, Any]]  # the message of that name
 
 _ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
+_NEEDS_INVITING = " To come back, they may need an invitation."
+_NOT_BY_NAME = (
+    "None of them has this grant by name, so check its spelling. "
+    "What comes through a group or a role is changed on that one's page."
+)
 _STAYS = " The identity provider still makes {} a member. To keep them out, suspend them."
 _DORMANT = (
     "It counts only if their sign-in puts them in a group with a role, or once they have one."
@@ -26,10 +31,10 @@ _DORMANT = (
 async def held_by(screen: Screen, subjects: Sequence[str]) -> Held:
     """Returns what one group has, or some people. It is empty for those who are not there."""
     if group := screen.group_in(subjects[0]):
-        listed = await screen.ask("ListGroups", group=group, omit_members=True)
-        return {subjects[0]: next(iter(listed.groups), Group())}
-    listed = await screen.ask("ListPeople", users=subjects, page_size=len(subjects))
-    return dict.fromkeys(subjects, Member()) | {one.user: one for one in listed.people}
+        found = await screen.ask("ListGroups", group=group, omit_members=True)
+        return {subjects[0]: next(iter(found.groups), Group())}
+    found = await screen.ask("ListPeople", users=subjects, page_size=len(subjects))
+    return dict.fromkeys(subjects, Member()) | {one.user: one for one in found.people}
 
 
 def has_role(held: Member | Group) -> bool:
@@ -60,11 +65,17 @@ def who(screen: Screen, subjects: Sequence[str]) -> str:
         return f"{len(subjects)} people"
     if group := screen.group_in(subjects[0]):
         return f"the group {group}"
-    return " and ".join(filter(None, (", ".join(subjects[:-1]), subjects[-1])))
+    return listed(subjects)
 
 
-def change_members(question: str, changes: Iterable[MemberChange], then: str) -> Change:
-    return Change(question, "ChangeMembers", {"changes": list(changes)}, then)
+def change_members(question: str, changes: Sequence[MemberChange], then: str) -> Change:
+    named = {fields["user"] for change in changes for fields in change.values()}
+    people = sorted(name for name in named if not name.startswith(GROUP))
+    return Change(question, "ChangeMembers", {"changes": changes}, then, subjects=people)
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def for_each(subjects: Iterable[str], name: str, fields: dict[str, Any]) -> list[MemberChange]:
@@ -74,29 +85,19 @@ def for_each(subjects: Iterable[str], name: str, fields: dict[str, Any]) -> list
 async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then: str) -> Change:
     """Reads a form of member_parts.html. `then` is the page to go to after saving."""
     held, action = await held_by(screen, subjects), form.get("action")
-    whom, change = who(screen, subjects), partial(change_members, then=then)
+    change = partial(change_members, then=then)
     if action in ("roles", "grant", "join") and not form.get("absent"):
         require_here(screen, held)
 
     match action:
         case "roles":
-            fields = read_roles(form)
-            if not form.getlist("role"):
-                if any(isinstance(one, Member) and not one.groups for one in held.values()):
-                    raise FormError("Choose a role. To take all access away, remove them.")
-                fields["allow_no_roles"] = True
-            roles = for_each(subjects, "set_member", fields)
-            return replace(change(f"Change the roles of {whom}?", roles), seen=form.get("seen", ""))
+            return _new_roles(screen, form, held, then)
         case "grant":
-            grants = for_each(subjects, "grant_object", read_grant(form))
-            granting = change(f"Grant this to {whom}?", grants)
-            if any(isinstance(one, Member) and not is_here(one) for one in held.values()):
-                warning = f"They are not a member. {_DORMANT}"
-                return replace(granting, warning=warning, saved=f"Saved. {_DORMANT}")
-            return granting
+            return await _grant(screen, read_grant(form), held, then)
         case "revoke":
             grants = for_each(subjects, "revoke_object", read_grant(form))
-            return replace(change(f"Take this from {whom}?", grants), removes=True)
+            taking = change(f"Take this from {who(screen, subjects)}?", grants)
+            return replace(taking, removes=True, if_idle=_NOT_BY_NAME if subjects[1:] else "")
         case "join":
             people, group = await _people_and_group(screen, form, subjects)
             places = for_each(people, "add_group_member", place(group, read_end(form)))
@@ -109,6 +110,47 @@ async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then:
         case "remove":
             return _removal(screen, held)
     raise FormError("That is not something that this page can do.")
+
+
+def _new_roles(screen: Screen, form: Form, held: Held, then: str) -> Change:
+    people = {user: one for user, one in held.items() if isinstance(one, Member)}
+    fields, roles, whom = read_roles(form), form.getlist("role"), who(screen, [*held])
+    question = f"Change the roles of {whom} to {listed(roles)}?"
+    if not roles:
+        if not all(one.groups for one in people.values()):
+            raise FormError("Choose a role. To take all access away, remove them.")
+        question, fields["allow_no_roles"] = f"Leave {whom} no role of their own?", True
+    in_groups = [user for user, one in people.items() if _words.roles_through(one.groups)]
+    return replace(
+        change_members(question, for_each(held, "set_member", fields), then),
+        warning=f"The roles that groups give to {listed(in_groups)} stay." if in_groups else "",
+        seen=form.get("seen", ""),
+    )
+
+
+async def _grant(screen: Screen, grant: dict[str, Any], held: Held, then: str) -> Change:
+    """A grant to read replaces one to write. Among several people, it leaves those out."""
+
+    def to(subjects: Sequence[str], verb: str = "Grant this to") -> Change:
+        grants = for_each(subjects, "grant_object", grant)
+        return change_members(f"{verb} {who(screen, subjects)}?", grants, then)
+
+    change = to([*held])
+    if any(isinstance(one, Member) and not has_role(one) for one in held.values()):
+        return replace(
+            change, warning=f"They are not a member. {_DORMANT}", saved=f"Saved. {_DORMANT}"
+        )
+    if grant["access"] == _words.WRITE:
+        return change
+    replaced = (await preview_of(screen, screen.request(change.method, **change.fields))).removed
+    if not replaced:
+        return change
+    if len(held) == 1:
+        return to([*held], "Lower this to reading for")
+    writers = sorted({*map(_words.user_in, replaced)})
+    if not (others := [user for user in held if user not in writers]):
+        raise FormError("All of them may read and write it already.")
+    return replace(to(others), warning=f"This leaves out {listed(writers)}, who may write it too.")
 
 
 def read_roles(form: Form) -> dict[str, Any]:
@@ -146,6 +188,7 @@ async def _people_and_group(
 def _removal(screen: Screen, held: Held) -> Change:
     people = {user: one for user, one in held.items() if isinstance(one, Member)}
     warning = _ALSO_ENDS.format(screen.access.workspace_noun) if people else ""
+    warning += _NEEDS_INVITING if people and not screen.site.adds_anyone else ""
     if staying := [
         user
         for user, one in people.items()
@@ -165,6 +208,6 @@ async def offer_groups(screen: Screen, subjects: Sequence[str]) -> bool:
     if not (screen.access.has_groups and screen.may_change("members") and screen.may_view):
         await screen.offer(subjects)
         return False
-    listed = await screen.ask("ListGroups", omit_members=True, page_size=200)
-    await screen.offer([*subjects, *(GROUP + one.name for one in listed.groups)])
-    return bool(listed.next_page_token)
+    found = await screen.ask("ListGroups", omit_members=True, page_size=200)
+    await screen.offer([*subjects, *(GROUP + one.name for one in found.groups)])
+    return bool(found.next_page_token)

@@ -124,7 +124,12 @@ class NewKeyForm:
                 return resend
             rotate = pb.RotateApiKeyRequest(user=visit.user, id=key.id, actor=visit.user)
             secret = (await client.call(client.accounts.RotateApiKey, rotate)).token
-        values = {"key": key, "secret": secret, "addresses": owner.addresses}
+        values = {
+            "key": key,
+            "secret": secret,
+            "addresses": owner.addresses,
+            "reload_url": self._keys_url,
+        }
         response = render(visit, "secret.html", labels=await permission_labels(client), **values)
         _shown_secrets.remember(visit, response, key)
         return response

@@ -30,6 +30,8 @@ _REPORTED = {
     "no_workspace": "The call did not say where it should run",
     "tool_changed": "The tool has changed, so its arguments cannot be checked",
     "upstream_unavailable": "The server could not be reached",
+    "account_not_connected": "The person has not connected their account at that server",
+    "not_provisioned": "The identity provider has not added the person",
     "invalid_request": "The request was not valid",
     "task_closed": "Nobody may do this here",
     "beyond_own_access": "The change goes beyond the person's own access",

@@ -74,7 +74,7 @@ HOW_TO_WRITE = {  # a grant's pattern, for each type of object
     "number": "One number, or a range such as 0..500, in which both ends count.",
 }
 GROUP_SOURCES = {
-    common_pb2.GROUP_SOURCE_RULE: "a rule",
+    common_pb2.GROUP_SOURCE_RULE: "an admin",
     common_pb2.GROUP_SOURCE_SCIM: "the identity provider",
     common_pb2.GROUP_SOURCE_SIGN_IN: "their sign-in",
     common_pb2.GROUP_SOURCE_ASSERTED: "your present sign-in",

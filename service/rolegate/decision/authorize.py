@@ -301,7 +301,8 @@ def _require_few_roles(before: Workspace, after: Workspace) -> None:
 def _require_role_edits(admin: AdminRights, after: WorkspaceRights, edited: Set[str]) -> None:
     """Compares every role, since an edit to one also changes the roles that include it."""
     before = admin.current
-    for role in cancellable(sorted(before.workspace.roles() | after.workspace.roles())):
+    roles = before.workspace.roles() | after.workspace.roles()
+    for role in cancellable(sorted(roles, key=lambda role: (role not in edited, role))):
         old, new = before.permissions((role,)), after.permissions((role,))
         if role in edited or not set(old) <= set(new):
             admin.require_roles((role,), f"the role {role}")

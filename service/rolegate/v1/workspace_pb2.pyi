@@ -655,10 +655,15 @@ class ObjectKind(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     PROTECTED_FIELD_NUMBER: _builtins.int
+    ONLY_WRITTEN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"address", or a kind from the catalog's [objects]."""
     type: _builtins.str
     """Its type in the catalog, such as "address", "path", "name", "url" or "number"."""
+    only_written: _builtins.bool
+    """Some tool takes it, and every one that does needs write access. Not set with
+    `omit_grants`.
+    """
     @_builtins.property
     def protected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With "view": its protected patterns, the first 1,000. Only a grant that equals one,
@@ -671,10 +676,11 @@ class ObjectKind(_message.Message):
         name: _builtins.str = ...,
         type: _builtins.str = ...,
         protected: _abc.Iterable[_builtins.str] | None = ...,
+        only_written: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "protected", b"protected", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "only_written", b"only_written", "protected", b"protected", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

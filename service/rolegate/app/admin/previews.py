@@ -9,7 +9,7 @@ from itertools import chain, islice, starmap
 from rolegate.analysis.impact import MOST_NAMED, Held, Impact
 from rolegate.analysis.pattern_diff import GrantChange
 from rolegate.analysis.pattern_typos import warning_for
-from rolegate.analysis.subjects import highest
+from rolegate.analysis.subjects import entries_of, highest
 from rolegate.app.admin.changes import Changes, DelegableRequest, parts_of
 from rolegate.app.admin.gate import Gate, read_delegate, require_short_lists
 from rolegate.app.context import CallContext
@@ -19,10 +19,10 @@ from rolegate.decision.partial import PolicyView
 from rolegate.decision.policy import Policy
 from rolegate.decision.rights import FOREVER, Right
 from rolegate.model import limits, names
-from rolegate.model.addresses import WRITE
+from rolegate.model.addresses import READ, WRITE
 from rolegate.model.callers import Caller
 from rolegate.model.cancellation import cancellable
-from rolegate.model.catalog import KINDS, TASKS, Task
+from rolegate.model.catalog import KINDS, TASKS, Catalog, Task
 from rolegate.model.errors import Malformed
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.objects import ADDRESS
@@ -176,6 +176,15 @@ def _entries(held: Collection[Held]) -> list[pb.EntryName]:
     return [pb.EntryName(name=name, kind=KIND_NUMBERS[kind]) for kind, name in entries]
 
 
+def _only_written(catalog: Catalog) -> set[str]:
+    """Returns the kinds of object that some tool takes, but none just to read."""
+    uses = {(one.kind, one.access) for _, entry in entries_of(catalog) for one in entry.objects}
+    uses.update(
+        (ADDRESS, access) for _, entry in entries_of(catalog) for _, access in entry.addresses
+    )
+    return {kind for kind, _ in uses if (kind, READ) not in uses}
+
+
 def _access(
     policy: PolicyView,
     workspace: str,
@@ -198,10 +207,16 @@ def _access(
         unknown_workspace=not policy.knows(workspace),
         workspace_suspended=policy.directory.suspends_workspace(workspace),
     )
+    only_written = () if omit_grants or "view" not in tasks else _only_written(catalog)
     for kind in kinds:
         type_ = catalog.type_of(kind)
         protected = type_.protected_patterns if "view" in tasks else ()
-        response.kinds.add(name=kind, type=type_.name, protected=protected[: limits.DELEGATED_LIST])
+        response.kinds.add(
+            name=kind,
+            type=type_.name,
+            protected=protected[: limits.DELEGATED_LIST],
+            only_written=kind in only_written,
+        )
     if admin:
         rights = admin.permanent_rights()
         if (last := admin.member_until) != FOREVER:

@@ -250,15 +250,15 @@ class Lists:
 
     async def _named(self, request: pb.ListPeopleRequest, context: CallContext) -> list[str]:
         """Returns the first users whose id, display name or email is in the request's `named`."""
-        name, given = request.workspace, [names.label(text, "named") for text in request.named]
+        name, page = names.workspace(request.workspace), Page(request)
+        given = [names.label(text, "named") for text in request.named]
         policy = await self._gate.whole_workspace(request, context, "view")
         texts = await self._gate.in_thread(lambda: {*map(folded, given)} - {""})
         everyone = cancellable(policy.workspace(name).people)
         found = await self._gate.in_thread(lambda: {u for u in everyone if folded(u) in texts})
         if database := self._database:
             found |= await database.read(lambda c: profiles.named(c, name, texts))
-        after = Page(request).after
-        return nsmallest(limits.NAMED_PEOPLE + 1, (user for user in found if user > after))
+        return nsmallest(limits.NAMED_PEOPLE + 1, (user for user in found if user > page.after))
 
     async def _with_profiles(
         self,

@@ -13,6 +13,7 @@ import pytest
 
 from rolegate.changes import make
 from rolegate.client import AdminRefused, Caller, RolegateError
+from rolegate.decision.member import Member
 from rolegate.decision.rights import Rights
 from rolegate.embedded import Engine
 from rolegate.model import limits
@@ -113,6 +114,11 @@ def outcome(engine, workspace, change):
         return error.refusal.code if isinstance(error, AdminRefused) else error.code
 
 
+def change_members(engine, changes):
+    olga = {"workspace": "one", "on_behalf_of": {"user": "olga"}}
+    return call(engine, "ChangeMembers", changes=changes, **olga).changed
+
+
 def sign_in(engine, user, groups):
     return engine.record_sign_in(user, "one", groups, until=datetime.now(UTC) + timedelta(days=1))
 
@@ -209,12 +215,15 @@ def test_only_a_customers_large_change_gives_up_when_it_keeps_being_overtaken(st
     def hoard():
         return outcome(engine, "one", ("olga", "grant", "lee", f"/docs/{next(numbers)}", "read"))
 
+    monkeypatch.setattr(optimistic, "_QUICK", 600)
     with overtaken(hoard, times=9):
         assert outcome(engine, "one", CHANGES[1]) is True
-    monkeypatch.setattr(optimistic, "_FEW_RULES", 0)
-    with overtaken(hoard, times=9):
+    monkeypatch.setattr(optimistic, "_QUICK", -1)
+    with overtaken(hoard, times=19):
         with fails("ABORTED", "kept changing"):
             engine.on_behalf_of(Caller("olga"), "one").remove_member("group:idle")
+        with fails("ABORTED", "kept changing"):
+            change_members(engine, [{"remove_member": {"user": one}} for one in ("lee", "carl")])
         assert call(engine, "RemoveMember", workspace="one", user="group:idle").changed
         assert outcome(engine, "one", ("olga", "remove_member", "lee")) is True
     assert not call(engine, "ListObjects", workspace="one", user="lee").objects
@@ -244,6 +253,35 @@ def test_a_groups_grants_are_judged_once_however_its_places_end(start):
     with patch.object(Rights, "until", autospec=True, side_effect=Rights.until) as asked:
         assert outcome(engine, "one", CHANGES[0]) is True
     assert 100 <= asked.call_count < 300
+
+
+def test_a_groups_grants_are_judged_once_however_many_join_it_or_get_a_new_end(start):
+    engine = start(
+        roles="g, group:idle, role:Viewer, one\n",
+        objects="".join(f"p, group:idle, one, file, /docs/{n}/**, read\n" for n in range(50)),
+    )
+    for year in (2900, 2800, 2950):
+        ends = (datetime(year, 1, 1, tzinfo=UTC) + timedelta(days=n) for n in range(50))
+        places = ({"user": f"u{n}", "group": "idle", "expire_time": e} for n, e in enumerate(ends))
+        with patch.object(Rights, "add", autospec=True, side_effect=Rights.add) as added:
+            assert change_members(engine, [{"add_group_member": one} for one in places])
+        assert 50 <= added.call_count < 500
+
+
+def test_groups_that_lose_the_same_objects_share_the_work_of_finding_their_people(start):
+    engine = start(
+        roles="".join(
+            f"g, u{n}, group:g{n}, one\ng, group:g{n}, role:Spare, one\n" for n in range(50)
+        ),
+        objects="".join(f"p, role:Spare, one, file, /other/{n}, read\n" for n in range(50)),
+    )
+    changes = [{"set_member": {"user": f"group:g{n}", "roles": ["Viewer"]}} for n in range(50)]
+    with (
+        patch.object(Member, "__init__", autospec=True, side_effect=Member.__init__) as seen,
+        patch.object(Rights, "add", autospec=True, side_effect=Rights.add) as added,
+    ):
+        assert change_members(engine, changes)
+    assert 50 <= seen.call_count < 500 and 50 <= added.call_count < 500
 
 
 def test_judging_stops_when_its_caller_has_gone(start):

@@ -6,6 +6,7 @@ lacks. These functions are for requests with `on_behalf_of`; the admin token is 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Set
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache, cached_property
 
@@ -351,7 +352,8 @@ class _ChangedLines:
 
     def __init__(self, admin: AdminRights, after: WorkspaceRights) -> None:
         self._admin, self._before, self._after = admin, admin.current, after
-        self._latest_end = cache(self._latest_end_in_place_of)  # a role's members all move alike
+        self._latest_end = cache(self._latest_end_in_place_of)  # many subjects change alike
+        self._deprives = cache(self._is_deprived)
         self._valid_lines = cache(lambda subject: {*admin.current.workspace.rules_of([subject])})
         self._require_peers_in = cache(self._require_peers_in_group)
 
@@ -360,10 +362,10 @@ class _ChangedLines:
         if given or not is_person:
             replaced = self._valid_lines(subject).intersection(taken) if taken else set()
             self._require_held(given, replaced)
-            if not is_person and self._is_deprived(given, replaced):
+            if not is_person and self._deprives(_anyones(given), _anyones(replaced)):
                 self._require_peers_in(subject.removeprefix(GROUP_PREFIX))
 
-    def _is_deprived(self, given: list[Rule], replaced: Set[Rule]) -> bool:
+    def _is_deprived(self, given: frozenset[Rule], replaced: frozenset[Rule]) -> bool:
         """To take from a group an object that the admin lacks, all in it must be peers.
 
         Otherwise an admin could take an address away from an owner by way of a group, or its role.
@@ -374,10 +376,16 @@ class _ChangedLines:
         return any(right.kind and self._admin.held_until(right) is None for right, _ in lost)
 
     def _require_peers_in_group(self, name: str) -> None:
-        workspace = self._before.workspace
-        for user in sorted(workspace.people):
-            if name in Member(workspace, user, (), self._before.now).groups:
-                self._admin.require_peer(user)
+        for user in self._people_by_group[name]:
+            self._admin.require_peer(user)
+
+    @cached_property
+    def _people_by_group(self) -> defaultdict[str, list[str]]:
+        workspace, people = self._before.workspace, defaultdict(list)
+        for user in cancellable(sorted(workspace.people)):
+            for name in Member(workspace, user, (), self._before.now).groups:
+                people[name].append(user)
+        return people
 
     def _require_held(self, given: list[Rule], replaced: Set[Rule]) -> None:
         """The admin must hold whatever new lines give beyond the lines that they replace.
@@ -386,25 +394,38 @@ class _ChangedLines:
         """
         had = cache(lambda: self._before.rights(replaced))
         for line in sorted(given, key=lambda line: line.cells()):
+            if isinstance(line, Holding) and self._is_surely_allowed(line, replaced):
+                continue
             action = "give it"
             if isinstance(line, Membership):
-                if self._is_allowed(line, replaced):
-                    continue
                 action = f"give the role {line.role}"
             elif isinstance(line, GroupMembership):
                 action = f"put anyone in the group {line.group}"
             self._admin.require_rights(self._after.rights([line]).beyond(had()), action)
 
-    def _is_allowed(self, line: Membership, replaced: Iterable[Rule]) -> bool:
+    def _is_surely_allowed(self, line: Holding, replaced: Iterable[Rule]) -> bool:
+        """Judges a role or a group once, whoever gets it and until when.
+
+        It ignores replaced lines that end sooner than the new one, so False is no refusal yet.
+        """
         end = line.until or FOREVER
-        roles = (old for old in replaced if isinstance(old, Membership))
-        lasting = frozenset(old.role for old in roles if (old.until or FOREVER) >= end)
-        latest = self._latest_end(line.role, lasting)
+        holdings = (old for old in replaced if isinstance(old, Holding))
+        lasting = frozenset(_endless(old) for old in holdings if (old.until or FOREVER) >= end)
+        latest = self._latest_end(_endless(line), lasting)
         return latest is not None and end <= latest
 
-    def _latest_end_in_place_of(self, role: str, replaced: frozenset[str]) -> datetime | None:
-        had = self._before.rights(Membership("", old, "") for old in replaced)
-        return self._admin.latest_end_of(self._after.rights([Membership("", role, "")]).beyond(had))
+    def _latest_end_in_place_of(self, line: Holding, old: frozenset[Holding]) -> datetime | None:
+        had = self._before.rights(old)
+        return self._admin.latest_end_of(self._after.rights([line]).beyond(had))
+
+
+def _endless(line: Holding) -> Holding:
+    return replace(line, user="", until=None)
+
+
+def _anyones(lines: Iterable[Rule]) -> frozenset[Rule]:
+    """Returns the lines without their subject, which has no bearing on what they give."""
+    return frozenset(replace(one, user="") for one in lines if not isinstance(one, Definition))
 
 
 def _require_dormant_grants(admin: AdminRights, after: WorkspaceRights) -> None:

@@ -6,6 +6,7 @@ written under the lock, but only if nothing that the dry run read has changed si
 
 from dataclasses import dataclass, replace
 from functools import partial
+from time import thread_time
 
 import sqlalchemy as sa
 
@@ -26,7 +27,7 @@ from rolegate.store.sql.locks import Lock
 from rolegate.store.sql.rule_transaction import RuleTransaction, begin
 
 _TRIES = 2
-_FEW_RULES = 2000  # which are quick to judge
+_QUICK = 0.2  # seconds of judging, for which other customers can wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class Judged:
     row_ids: dict[Rule, int]
     rules: State
     directory: State
+    seconds: float  # of processor time, which a busy machine does not stretch
 
 
 async def make(database: Database, author: Author, submission: Submission) -> Outcome:
@@ -46,6 +48,7 @@ async def make(database: Database, author: Author, submission: Submission) -> Ou
 
     A change that is overtaken twice is judged under the lock, unless it is a customer's slow one.
     """
+    is_slow = True
     for _ in range(_TRIES):
         judged = await database.read(lambda c: judge(c, author, submission), rules=True)
         if isinstance(judged, Outcome):
@@ -53,15 +56,18 @@ async def make(database: Database, author: Author, submission: Submission) -> Ou
         write = partial(commit, author=author, submission=submission, judged=judged)
         if outcome := await database.write(write, Lock.RULES):
             return outcome
-        is_slow = len(judged.row_ids) > _FEW_RULES and not judged.edit.only_removes_people
-    if submission.on_behalf_of and is_slow:
+        is_slow &= judged.seconds > _QUICK  # one try alone may have met a garbage collection
+        edit = judged.edit
+    # Nobody may make themselves irremovable. Those on a list can still be removed one at a time.
+    removes_one_person = edit.only_removes_people and len(edit.revoked_users) == 1
+    if submission.on_behalf_of and is_slow and not removes_one_person:
         raise Conflict("the rules kept changing while this large change was judged; try again")
     return await database.write(lambda c: make_change(begin(c, author), submission), Lock.RULES)
 
 
 def judge(connection: sa.Connection, author: Author, submission: Submission) -> Judged | Outcome:
     """Needs no lock. Returns the first outcome instead, if the submission is a retry."""
-    transaction = RuleTransaction(connection, author)
+    began, transaction = thread_time(), RuleTransaction(connection, author)
     transaction.require_policy()
     if submission.retry and (outcome := transaction.earlier_outcome(submission.retry)):
         return outcome
@@ -69,7 +75,8 @@ def judge(connection: sa.Connection, author: Author, submission: Submission) -> 
     dry_run = replace(submission, on_behalf_of=caller, retry=None, dry_run=True)
     edit = make_change(transaction, dry_run).edit
     states = state_in(connection), state_in(connection, DIRECTORY_QUERIES)
-    return Judged(edit, caller, transaction.read, transaction.row_ids, *states)
+    seconds = thread_time() - began
+    return Judged(edit, caller, transaction.read, transaction.row_ids, *states, seconds)
 
 
 def commit(

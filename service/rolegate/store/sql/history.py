@@ -221,7 +221,9 @@ def newest_first(
     users' rules and places in groups, which saves decoding them.
     """
     columns = (c for c in history.c if with_catalog or c is not history.c.catalog_before)
-    query = sa.select(*columns).where(*where).order_by(history.c.id.desc()).limit(_BATCH)
+    # As text, since parsing a batch of large entries takes long, and few of them may be consumed.
+    raw = (sa.cast(c, sa.Text) if c.name in _EVENT_COLUMNS else c for c in columns)
+    query = sa.select(*raw).where(*where).order_by(history.c.id.desc()).limit(_BATCH)
     rows = connection.execute(query).all()
     while rows:
         yield from (_entry(row, about) for row in rows)
@@ -269,7 +271,7 @@ def _entry(row: sa.Row[Any], about: str) -> Entry:
     added, removed = (
         [
             event_json.decode(one, row.workspace, user)
-            for one in values.pop(column)
+            for one in json.loads(values.pop(column))
             if is_wanted(one)
         ]
         for column in _EVENT_COLUMNS

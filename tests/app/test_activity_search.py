@@ -1,12 +1,15 @@
 """The names of keys and apps in ListDecisions and ListHistory, and searches by part of a name."""
 
+import json
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import pytest
 
 from rolegate.client import Caller
 from rolegate.embedded import Engine
-from rolegate.store.sql import history_search
+from rolegate.store.credentials import names as stored_names
+from rolegate.store.sql import event_json, history_search
 from tests.support import tenants
 from tests.support.rpc import call, fails, pages
 from tests.support.services import apply
@@ -89,6 +92,52 @@ def test_no_name_comes_from_another_workspace_or_an_earlier_customer(engine):
     call(engine, "RevokeApp", user="mina", app="a1")
     engine.check(Caller("mina", app="a1"), "acme", "pay")
     assert (names(engine), names(engine, search="notes")) == ([""], [])
+
+
+def use_and_revoke(engine, user, name):
+    key_id, caller = key(engine, user, name)
+    engine.check(caller, "acme", "pay")
+    call(engine, "RevokeApiKey", user=user, id=key_id)
+
+
+def decoded(engine, method, **request):
+    """Returns how many events of the history one request decodes."""
+    with patch.object(event_json, "decode", side_effect=event_json.decode) as decode:
+        call(engine, method, **ADAM, **request)
+    return decode.call_count
+
+
+def test_a_request_reads_a_limited_part_of_the_history_for_revoked_names(engine, monkeypatch):
+    monkeypatch.setattr(stored_names, "_PAGE", 2)
+    use_and_revoke(engine, "vera", "Véra's")
+    for n in range(6):
+        use_and_revoke(engine, "mina", f"job {n}")
+    assert names(engine) == ["Véra's", *(f"job {n}" for n in range(6))]
+    assert decoded(engine, "ListDecisions") == 7
+    assert decoded(engine, "ListDecisions", page_size=1) == 2  # it reads one call past the page
+
+    monkeypatch.setattr(stored_names, "_MOST_REVOKED", 3)
+    assert names(engine, search="job") == ["job 3", "job 4", "job 5"]
+    assert names(engine, search="job 0") == ["job 0"]
+    assert names(engine, search="É") == ["Véra's"]
+    assert decoded(engine, "ListDecisions", search="scopes") == 3  # a word of every key's JSON
+    monkeypatch.setattr(stored_names, "_MOST_SEARCHED", 3)
+    assert names(engine, search="job") == ["job 4", "job 5"]
+
+    monkeypatch.setattr(stored_names, "_MOST_READ", 2)
+    assert names(engine) == ["Véra's", "", "", "", "", "job 4", "job 5"]
+
+
+def test_a_search_of_the_history_parses_only_the_entries_that_it_reaches(engine, monkeypatch):
+    monkeypatch.setattr(history_search, "_MOST_SEARCHED", 1)
+    monkeypatch.setattr(history_search, "_BATCH", 1)
+    for user in ("first", "second", "third"):
+        call(engine, "SetMember", workspace="acme", user=user, roles=["Viewer"])
+    decoder = json.JSONDecoder
+    with patch.object(decoder, "decode", autospec=True, side_effect=decoder.decode) as parse:
+        assert call(engine, "ListHistory", **ADAM, search="nowhere").next_page_token
+    parsed = str(parse.call_args_list)
+    assert '"third"' in parsed and '"first"' not in parsed
 
 
 def test_a_search_takes_text_literally_in_any_case_and_a_refusal_exactly(engine):

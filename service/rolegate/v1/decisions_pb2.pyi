@@ -237,7 +237,7 @@ class LoggedDecision(_message.Message):
     credential_name: _builtins.str
     """The latest name that the workspace knows for that key or app, even if it has
     been revoked. The owner names a key, but an app names itself, so show its id too.
-    It is empty if the owner was erased, or if the history no longer has the name.
+    It is empty if the owner was erased, or if their recent history lacks the name.
     """
     kind: _policy_pb2.Kind.ValueType
     """Whether `tool` names a tool, a prompt or a resource."""

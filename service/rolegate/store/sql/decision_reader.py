@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from rolegate.model.logged_call import REPORTED
 from rolegate.store.credentials import names
-from rolegate.store.credentials.names import Used
+from rolegate.store.credentials.names import Names, Used
 from rolegate.store.sql import profiles
 from rolegate.store.sql.database import Database
 from rolegate.store.sql.decisions import (
@@ -216,7 +216,8 @@ def _named(connection: sa.Connection, calls: list[LoggedCall]) -> list[LoggedCal
     used = defaultdict(set)
     for call in calls:
         used[call.workspace].add(call.used)
-    known = {place: names.look_up(connection, place, some) for place, some in used.items()}
+    finder = Names(connection)
+    known = {place: finder.look_up(place, some) for place, some in used.items()}
     return [one._replace(credential_name=known[one.workspace].get(one.used, "")) for one in calls]
 
 

@@ -18,8 +18,7 @@ from rolegate.model.events import Event
 from rolegate.model.invitations import Invitation
 from rolegate.model.names import ANY, GROUP_PREFIX
 from rolegate.model.people import ManagedGroup
-from rolegate.store.credentials import names
-from rolegate.store.credentials.names import Used
+from rolegate.store.credentials.names import Names, Used
 from rolegate.store.sql import profiles
 from rolegate.store.sql.history import Entry
 
@@ -62,8 +61,9 @@ class Query(NamedTuple):
 
 
 def describe(connection: sa.Connection, entries: Iterable[Entry]) -> Iterator[Described]:
+    names = Names(connection)
     for batch in _batches(entries):
-        yield from _described(connection, batch)
+        yield from _described(names, batch)
 
 
 def search(
@@ -71,9 +71,9 @@ def search(
 ) -> tuple[list[Described], int | None]:
     """Returns the matching part of each entry, and the id at which it gave up, if it did."""
     found: list[Described] = []
-    searched = 0
+    names, searched = Names(connection), 0
     for batch in cancellable(_batches(entries)):
-        described = _described(connection, batch)
+        described = _described(names, batch)
         users = {subject.user for one in described for subject in one.subjects}
         people = {*profiles.search(connection, query.workspace, query.text, users, "")}
         found += filter(None, (_matching_part(one, query, people) for one in described))
@@ -127,7 +127,7 @@ def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
         yield batch
 
 
-def _described(connection: sa.Connection, entries: list[Entry]) -> list[Described]:
+def _described(names: Names, entries: list[Entry]) -> list[Described]:
     described = [
         Described(
             entry,
@@ -140,7 +140,7 @@ def _described(connection: sa.Connection, entries: list[Entry]) -> list[Describe
     nameless: defaultdict[str, set[Used]] = defaultdict(set)
     for one in described:
         nameless[one.entry.workspace] |= {s.used for s in one.subjects if not s.credential_name}
-    known = {place: names.look_up(connection, place, some) for place, some in nameless.items()}
+    known = {place: names.look_up(place, some) for place, some in nameless.items()}
 
     def named(one: Described) -> Described:
         def filled(subject: Subject) -> Subject:

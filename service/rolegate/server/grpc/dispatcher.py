@@ -9,18 +9,14 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
-from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
 
 from rolegate.app import application as app
 from rolegate.app.context import CallContext
-from rolegate.app.messages import write_refusal
 from rolegate.common.api_version import API_VERSION, served_names, stated_version
-from rolegate.model.decision import Refused
-from rolegate.model.errors import Error, Forbidden, Malformed, Outage, Unauthenticated
+from rolegate.model.errors import Forbidden, Malformed, Outage, Unauthenticated
+from rolegate.server.grpc.status import status_of
 from rolegate.server.telemetry.metrics import Metrics
 from rolegate.server.tokens import CallerTokens, Level
-from rolegate.v1.policy_pb2 import Refusal
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _MethodHandler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -138,7 +134,7 @@ class Dispatcher:
         error = self._application.for_caller(cause, method)
         if self._metrics:
             self._metrics.failed(method, error.code)
-        await context.abort(grpc.StatusCode[error.code], str(error), _details(error))
+        await context.abort(*status_of(error))
 
 
 class NewerFrontEnds(grpc.GenericRpcHandler):
@@ -156,24 +152,6 @@ class NewerFrontEnds(grpc.GenericRpcHandler):
             )
 
         return grpc.stream_stream_rpc_method_handler(refuse)
-
-
-def _details(error: Error) -> tuple[tuple[str, bytes], ...]:
-    """Returns the error's refusal, reason and plain words, as gRPC's standard trailing metadata."""
-    details: list[Message] = []
-    if isinstance(error, Refused):
-        write_refusal(refusal := Refusal(), error.refusal)
-        details.append(refusal)
-    if error.reason:
-        details.append(error_details_pb2.ErrorInfo(reason=error.reason, domain="rolegate"))
-    if error.plain:
-        details.append(error_details_pb2.LocalizedMessage(locale="en", message=error.plain))
-    if not details:
-        return ()
-    status = status_pb2.Status(code=grpc.StatusCode[error.code].value[0], message=str(error))
-    for detail in details:
-        status.details.add().Pack(detail)
-    return tuple(rpc_status.to_status(status).trailing_metadata)
 
 
 def _traceparent(context: Context) -> str:

@@ -154,7 +154,7 @@ async def test_someone_whose_roles_end_at_different_times_gets_no_default(as_, r
     more = {"role": ["Viewer", "Admin", "Owner"]}
     assert "Choose when Owner ends" in (await form.press("Review roles", more)).text
     assert (
-        "tia with no end" in (await form.press("Review roles", more | {"end.Owner": "keep"})).text
+        "This has no end" in (await form.press("Review roles", more | {"end.Owner": "keep"})).text
     )
 
 
@@ -171,3 +171,13 @@ async def test_a_newcomers_place_in_a_group_ends_with_their_role(olga, rpc):
     await (await form.press("Review", typed)).press("Save")
     [zoe] = call(rpc, "ListMembers", workspace="acme", user="zoe").members
     assert zoe.groups[0].expire_time == zoe.timed_roles[0].expire_time
+
+
+async def test_no_end_is_preselected_for_several_if_it_could_outlast_one(olga, rpc, request):
+    request.addfinalizer(lambda: call(rpc, "RemoveMember", workspace="acme", user="sid"))
+    rpc.record_sign_in("sid", "acme", ["admins"], until=datetime.now(UTC) + timedelta(1))
+    for user in ("tia", "sid"):
+        form = await olga.get(path("selected", user="vera") + f"&user={user}")
+        assert "Choose when Owner ends" in (await form.press("Review roles", role="Owner")).text
+        assert ("keep" in form.offered["end.Owner"]) == (user == "tia")
+    assert "Choose when it ends" in (await form.press("Review group", other="admins")).text

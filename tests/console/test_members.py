@@ -236,9 +236,7 @@ async def test_a_former_members_leftovers_are_told_of_and_can_be_found(as_, rpc)
     call(rpc, "AddGroupMember", workspace="acme", user="con", group="idle")
     group = await as_("olga").open("member", user="group:idle")
     review = await group.press("Review roles", role="Viewer")
-    assert re.search(
-        "con, the group idle with no end Gains .* any grants, keys and apps", review.text
-    )
+    assert re.search("con, the group idle Gains .* any grants, keys and apps", review.text)
     refused = await (await as_("adam").open("new-member")).press(
         "Review", name="con", role="Viewer"
     )

@@ -150,7 +150,7 @@ async def test_a_review_says_whom_a_change_to_several_leaves_as_they_are(olga, r
     review = await form.press("Review removal", grant)
     assert "adam Loses" in review.text and "vera No change in what they can reach" in review.text
     page = await form.press("Review removal", grant, object="halp@acme.example")
-    assert (page.status, "None of them has this grant by name" in page.text) == (400, True)
+    assert (page.status, "not granted to them by name" in page.text) == (400, True)
     review = await form.press("Review roles", role="Viewer")
     assert "The roles that groups give to vera stay" in review.text
 
@@ -176,6 +176,13 @@ async def test_a_kind_that_no_tool_only_reads_is_not_granted_to_read_by_default(
     typed = {"name": "zoe", "role": "Member", "object.0": HELP["from"]}
     page = await (await olga.open("new-member")).press("Review", typed)
     assert "Every tool that takes this address needs “Read and write”" in page.text
+
+
+async def test_ticked_people_who_have_no_role_yet_can_be_given_one(as_, rpc, tenants_service):
+    write_facts(tenants_service.url, [Profile("acme", "ana"), Profile("acme", "ben")])
+    form = await as_("olga").get(path("selected", user="ana") + "&user=ben")
+    await (await form.press("Review roles", role="Viewer")).press("Save")
+    assert members(rpc)["ana"].roles == members(rpc)["ben"].roles == ["Viewer"]
 
 
 async def test_the_next_page_does_not_arrive_ticked(olga, rpc):

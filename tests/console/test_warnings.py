@@ -71,7 +71,7 @@ async def test_no_form_brings_back_a_person_or_a_group_that_was_removed(as_, rpc
 async def test_a_grant_to_someone_who_may_be_in_a_group_says_when_it_counts(as_, rpc):
     form = await as_("olga").open("member", user="kim")
     review = await form.press("Review roles", GRANT, absent=form.offered["absent"][0])
-    assert "They are not a member" in review.text
+    assert "kim is not a member" in review.text
     assert "Saved. It counts only if" in (await review.press("Save")).text
     assert granted(rpc, "kim")
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime, time, timedelta
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from rolegate.common import durations
 from rolegate.console import _words
 from rolegate.console._forms import REVIEWED_AT, FormError, text
 from rolegate.pages.serving import Form
-from rolegate.v1.admin_pb2 import MemberGroup
+from rolegate.v1.admin_pb2 import Group, Member, MemberGroup
 
 End = datetime | Literal["keep"] | None
 KEEP: Final = "keep"  # the service decides, so that nobody's access lasts longer by accident
@@ -68,6 +68,26 @@ def read_first_end(form: Form, name: str = "") -> datetime | None:
     """Reads the end of something new, which has none to keep."""
     end = read_end(form, name)
     return None if end == KEEP else end
+
+
+class Kept(NamedTuple):
+    """What KEEP would mean for a new role of some people, or of a group."""
+
+    ends: set[datetime]  # of their present roles, with NEVER for none
+    is_unclear: bool  # someone's roles end at different times, so it makes no default
+    is_untrue: bool  # someone's end comes from their sign-in, which the service does not keep
+
+
+def kept_for(held: Iterable[Member | Group]) -> Kept:
+    ends, is_unclear, is_untrue = set[datetime](), False, False
+    for one in held:
+        groups = one.groups if isinstance(one, Member) else ()
+        own = {*map(end_of, one.timed_roles), *ends_through(filter(_words.by_rule, groups))}
+        own |= {NEVER} if one.roles else set()
+        is_unclear |= len(own) > 1
+        is_untrue |= not own and max(ends_through(groups), default=NEVER) < NEVER
+        ends |= own
+    return Kept(ends, is_unclear, is_untrue)
 
 
 def end_of(message: Any) -> datetime:

@@ -16,7 +16,7 @@ from rolegate.console._screen import Screen
 from rolegate.pages.serving import Form, redirect
 from rolegate.v1.invitation_pb2 import CreateInvitationResponse, Invitation
 
-_EMAIL = re.compile(r"[^\s@]+@[^\s@]+").fullmatch
+_EMAIL = re.compile(r"[^\s@]+@[^\s@.]+(\.[^\s@.]+)*").fullmatch
 _SENT_BEFORE = "That form was sent before, and its links cannot be shown again."
 
 

@@ -1,20 +1,19 @@
 """The pages that change what one person or group has, and what several people have."""
 
-from datetime import datetime
 from typing import Any
 
 from starlette.responses import Response
 
 from rolegate.console import _member_changes as changes
 from rolegate.console import _names, _suspensions
-from rolegate.console._ends import NEVER, end_of, ends_through
+from rolegate.console._ends import kept_for
 from rolegate.console._forms import Change, EditPage
 from rolegate.console._member_changes import Held, held_by, is_here
 from rolegate.console._roles import all_definitions, with_objects
 from rolegate.console._screen import PAGE, Screen
 from rolegate.console._words import ROLE, by_rule, own_roles
 from rolegate.pages.serving import Form, PageError, redirect
-from rolegate.v1.admin_pb2 import Group, Member, MemberGroup
+from rolegate.v1.admin_pb2 import Group, Member
 
 
 class MemberPage(EditPage):
@@ -38,7 +37,6 @@ class MemberPage(EditPage):
             subject=subject,
             held=one,
             is_here=is_here(one),
-            role_ends=_role_ends(one),
             grants=grants,
             paging=paging,
             editable=screen.may_change("members")
@@ -99,7 +97,8 @@ class SelectedPage(EditPage):
             return screen.refuse("You cannot change people here.")
         held = await held_by(screen, users)
         more_groups = await changes.offer_groups(screen, users)
-        groups = {one.name for person in held.values() for one in _own_places(person)}
+        places = (place for one in held.values() if isinstance(one, Member) for place in one.groups)
+        groups = {place.name for place in places if by_rule(place)}
         values = {"people": held, "more_groups": more_groups, "their_groups": sorted(groups)}
         return screen.render("selected.html", status, **_forms(held, typed, []), **values)
 
@@ -114,7 +113,7 @@ class SelectedPage(EditPage):
 
 def _selected(screen: Screen) -> list[str]:
     users = sorted({*screen.visit.request.query_params.getlist("user")})
-    if len(users) > _names.MOST_PEOPLE or any(map(screen.group_in, users)):
+    if len(users) > PAGE or any(map(screen.group_in, users)):
         raise PageError("bad_request")
     return users
 
@@ -122,22 +121,13 @@ def _selected(screen: Screen) -> list[str]:
 def _forms(held: Held, typed: Form | None, roles: list[str]) -> dict[str, Any]:
     """Returns what the forms of member_parts.html need. `roles` are ticked at first."""
     action = typed.get("action", "") if typed else ""
-    sent, are_here = typed if action == "roles" else None, all(map(is_here, held.values()))
+    sent = typed if action == "roles" else None
+    absent = [subject for subject, one in held.items() if not is_here(one)]
     return {
         "action": action,
         "typed": typed or Form(),
         "roles_form": sent or Form([("role", role) for role in roles]),
-        "seen": sent.get("seen", "") if sent and are_here else changes.seen(held),
+        "seen": sent.get("seen", "") if sent and not absent else changes.seen(held),
+        "absent": "\n".join(absent),
+        "kept": kept_for(held.values()),
     }
-
-
-def _own_places(held: Member | Group) -> list[MemberGroup]:
-    """Leaves out the places that an identity provider gives, which no form can change."""
-    return [*filter(by_rule, held.groups)] if isinstance(held, Member) else []
-
-
-def _role_ends(held: Member | Group) -> list[datetime | None]:
-    """Returns the different times at which the roles end that a new one could take its end from."""
-    ends = {end_of(timed) for timed in held.timed_roles} | ({NEVER} if held.roles else set())
-    ends.update(ends_through(_own_places(held)))
-    return [None if end == NEVER else end for end in ends]

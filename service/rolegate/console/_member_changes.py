@@ -19,8 +19,8 @@ MemberChange = dict[str, dict[str, Any]]  # the message of that name
 _ALSO_ENDS = "Their API keys for this {0} are deleted, and their connected apps lose this {0}."
 _NEEDS_INVITING = " To come back, they may need an invitation."
 _NOT_BY_NAME = (
-    "None of them has this grant by name, so check its spelling. "
-    "What comes through a group or a role is changed on that one's page."
+    "That is not granted to them by name. Check its spelling, or change the group or role "
+    "that gives it."
 )
 _STAYS = " The identity provider still makes {} a member. To keep them out, suspend them."
 _DORMANT = (
@@ -47,9 +47,10 @@ def is_here(held: Member | Group) -> bool:
     return bool(held.name) if isinstance(held, Group) else has_role(held)
 
 
-def require_here(screen: Screen, held: Held) -> None:
+def _require_here(screen: Screen, form: Form, held: Held) -> None:
     """Keeps a form that was opened before a removal from giving anything to who was removed."""
-    if gone := [subject for subject, one in held.items() if not is_here(one)]:
+    absent = form.get("absent", "").splitlines()  # those whom the page showed with no role
+    if gone := [name for name, one in held.items() if not (is_here(one) or name in absent)]:
         how = "does not exist" if screen.group_in(gone[0]) else "is not a member"
         how = how if len(gone) == 1 else "are not members"
         raise FormError(f"Nothing was saved, since {who(screen, gone)} {how} any more.", 409)
@@ -86,8 +87,8 @@ async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then:
     """Reads a form of member_parts.html. `then` is the page to go to after saving."""
     held, action = await held_by(screen, subjects), form.get("action")
     change = partial(change_members, then=then)
-    if action in ("roles", "grant", "join") and not form.get("absent"):
-        require_here(screen, held)
+    if action in ("grant", "join") or (action == "roles" and "role" in form):
+        _require_here(screen, form, held)
 
     match action:
         case "roles":
@@ -97,7 +98,7 @@ async def read_change(screen: Screen, form: Form, subjects: Sequence[str], then:
         case "revoke":
             grants = for_each(subjects, "revoke_object", read_grant(form))
             taking = change(f"Take this from {who(screen, subjects)}?", grants)
-            return replace(taking, removes=True, if_idle=_NOT_BY_NAME if subjects[1:] else "")
+            return replace(taking, removes=True, if_idle=_NOT_BY_NAME)
         case "join":
             people, group = await _people_and_group(screen, form, subjects)
             places = for_each(people, "add_group_member", place(group, read_end(form)))
@@ -136,10 +137,9 @@ async def _grant(screen: Screen, grant: dict[str, Any], held: Held, then: str) -
         return change_members(f"{verb} {who(screen, subjects)}?", grants, then)
 
     change = to([*held])
-    if any(isinstance(one, Member) and not has_role(one) for one in held.values()):
-        return replace(
-            change, warning=f"They are not a member. {_DORMANT}", saved=f"Saved. {_DORMANT}"
-        )
+    if outside := [u for u, one in held.items() if isinstance(one, Member) and not has_role(one)]:
+        warning = f"{listed(outside)} {'are not members' if outside[1:] else 'is not a member'}."
+        change = replace(change, warning=f"{warning} {_DORMANT}", saved=f"Saved. {_DORMANT}")
     if grant["access"] == _words.WRITE:
         return change
     replaced = (await preview_of(screen, screen.request(change.method, **change.fields))).removed
@@ -195,11 +195,8 @@ def _removal(screen: Screen, held: Held) -> Change:
         if any(group.roles and _words.given_by(group) for group in one.groups)
     ]:
         warning += _STAYS.format("them" if len(staying) == len(people) else ", ".join(staying))
-    back, question = (
-        screen.url("members" if people else "groups"),
-        f"Remove {who(screen, [*held])}?",
-    )
-    removal = change_members(question, for_each(held, "remove_member", {}), back)
+    removals, back = for_each(held, "remove_member", {}), "members" if people else "groups"
+    removal = change_members(f"Remove {who(screen, [*held])}?", removals, screen.url(back))
     return replace(removal, removes=True, warning=warning)
 
 

@@ -25,7 +25,7 @@ def read_list(form: Form, field: str) -> list[str]:
     has_emails, has_names = "@" in pasted, bool(_NAMED.search(pasted))
     found: dict[str, str] = {}
     for item in filter(None, map(str.strip, _ITEM.findall(pasted))):
-        if item[0] == item[-1] and item[0] in "\"'":
+        if is_quoted := item[0] == item[-1] and item[0] in "\"'":
             names = [item[1:-1]]
         else:
             names = list(_emails_in(item)) if "@" in item else [item]
@@ -33,13 +33,13 @@ def read_list(form: Form, field: str) -> list[str]:
             is_suspect = has_names or (has_emails and len(item.split()) > 1)
             if stray := next((name for name in names if is_suspect and "@" not in name), ""):
                 raise FormError(
-                    f"“{stray[:80]}” may be a name, and not an id. Leave out the names."
+                    f"“{stray[:80]}” may be a name. Leave it out, or quote it if it is an id."
                 )
         for name in filter(None, names):
             if "\t" in name or len(name) > _LONGEST:
                 raise FormError(f"“{name[:80]}” looks like several things. Put one on each line.")
-            if (first := found.setdefault(folded(name), name)) != name:
-                raise FormError(f"The list has both {first} and {name}. Keep the right one.")
+            if (first := found.setdefault(name if is_quoted else folded(name), name)) != name:
+                raise FormError(f"The list has both {first} and {name}. Quote both if they differ.")
             if len(found) > MOST_PEOPLE:
                 raise FormError(f"The list has over {MOST_PEOPLE} entries. Do it in parts.")
     return list(found.values())

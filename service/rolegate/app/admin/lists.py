@@ -251,7 +251,7 @@ class Lists:
     async def _named(self, request: pb.ListPeopleRequest, context: CallContext) -> list[str]:
         """Returns the first users whose id, display name or email is in the request's `named`."""
         name, page = names.workspace(request.workspace), Page(request)
-        given = [names.label(text, "named") for text in request.named]
+        given = [names.label(text, "name") for text in request.named]
         policy = await self._gate.whole_workspace(request, context, "view")
         texts = await self._gate.in_thread(lambda: {*map(folded, given)} - {""})
         everyone = cancellable(policy.workspace(name).people)

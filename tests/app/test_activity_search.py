@@ -173,6 +173,8 @@ def test_a_search_of_the_history_goes_on_where_it_stopped(engine, monkeypatch):
         ("role:Billing", ""),
         ("bill", ""),
     ]  # from the apply
-    assert {user for user, _ in changes(engine, search="BOSS@")} == {"adam"}
+    for few in (1000, 1):  # people are looked up in another way if many of them match
+        monkeypatch.setattr(history_search, "_FEW_PEOPLE", few)
+        assert {user for user, _ in changes(engine, search="BOSS@")} == {"adam"}
     assert changes(engine, search="robot") == changes(engine, since=since)
     assert changes(engine, since=since) == [("olga", "Robot"), ("kim", "")]

@@ -51,6 +51,8 @@ def loosely(text: str) -> str:
 
 def folded(text: str) -> str:
     """Returns the text as a search of names compares it: without letter case or accents."""
+    if text.isascii():
+        return text.lower()
     # A Turkish dotless i has the capital I, which folds to the dotted one.
     return _ACCENTS.sub("", normalize("NFKD", text).casefold()).replace("\u0131", "i")
 

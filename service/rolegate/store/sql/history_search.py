@@ -7,6 +7,8 @@ grow with the history. It looks only at what the reader is shown, so it reveals 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -23,6 +25,7 @@ from rolegate.store.sql import profiles
 from rolegate.store.sql.history import Entry
 
 _MOST_SEARCHED = 5000
+_FEW_PEOPLE = 1000
 _BATCH = 100  # events whose names are looked up together
 
 
@@ -72,10 +75,14 @@ def search(
     """Returns the matching part of each entry, and the id at which it gave up, if it did."""
     found: list[Described] = []
     names, searched = Names(connection), 0
+    matching = partial(profiles.search, connection, query.workspace, query.text, after="")
+    # A rare text is looked up once. A common one would bring too many, but soon fills the page.
+    people = set(islice(matching(only=()), _FEW_PEOPLE))
+    is_common = len(people) == _FEW_PEOPLE
     for batch in cancellable(_batches(entries)):
         described = _described(names, batch)
-        users = {subject.user for one in described for subject in one.subjects}
-        people = {*profiles.search(connection, query.workspace, query.text, users, "")}
+        if is_common:
+            people = {*matching(only={s.user for one in described for s in one.subjects})}
         found += filter(None, (_matching_part(one, query, people) for one in described))
         if len(found) >= enough:
             break

@@ -61,7 +61,7 @@ class InvitePage(EditPage):
             return screen.render(
                 "review_invitations.html",
                 invitations=invitations,
-                warning=await _newcomers.warning_about(screen, offers[0]["grants"]),
+                warning=_newcomers.warning_about(screen, offers[0]["grants"]),
                 whom=who(screen, [one.user or one.email for one in invitations]),
                 fields=review_fields(form, [("request_id", secrets.token_urlsafe(16))]),
             )

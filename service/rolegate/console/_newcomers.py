@@ -40,11 +40,9 @@ def read_grants(form: Form) -> list[dict[str, Any]]:
     ]
 
 
-async def warning_about(screen: Screen, grants: list[dict[str, Any]]) -> str:
+def warning_about(screen: Screen, grants: list[dict[str, Any]]) -> str:
     """One row of the form serves every kind, so it cannot start at the access that each needs."""
-    if not (to_read := {grant["kind"] for grant in grants if grant["access"] != WRITE}):
-        return ""
-    await screen.offer()
+    to_read = {grant["kind"] for grant in grants if grant["access"] != WRITE}
     kinds = (
         kind.name for kind in screen.access.kinds if kind.only_written and kind.name in to_read
     )
@@ -118,7 +116,7 @@ class NewMemberPage(EditPage):
         left_out = f"This leaves out {', '.join(skipped)}, who {have}. " if skipped else ""
         return replace(
             changes.change_members(question, given, then),
-            warning=left_out + await warning_about(screen, grants),
+            warning=left_out + warning_about(screen, grants),
             pinned=[("skipped", str(named.index(name))) for name in skipped],
         )
 

@@ -661,9 +661,7 @@ class ObjectKind(_message.Message):
     type: _builtins.str
     """Its type in the catalog, such as "address", "path", "name", "url" or "number"."""
     only_written: _builtins.bool
-    """Some tool takes it, and every one that does needs write access. Not set with
-    `omit_grants`.
-    """
+    """With "view": some tool takes it, and every one that does needs write access."""
     @_builtins.property
     def protected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With "view": its protected patterns, the first 1,000. Only a grant that equals one,

@@ -207,7 +207,7 @@ def _access(
         unknown_workspace=not policy.knows(workspace),
         workspace_suspended=policy.directory.suspends_workspace(workspace),
     )
-    only_written = () if omit_grants or "view" not in tasks else _only_written(catalog)
+    only_written = _only_written(catalog) if "view" in tasks else ()
     for kind in kinds:
         type_ = catalog.type_of(kind)
         protected = type_.protected_patterns if "view" in tasks else ()

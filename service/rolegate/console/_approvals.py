@@ -15,7 +15,8 @@ from starlette.responses import Response
 from rolegate.client import RolegateError
 from rolegate.common.arguments import shown_arguments, visible
 from rolegate.console import _words
-from rolegate.console._forms import STATUSES, text
+from rolegate.console._forms import text
+from rolegate.console._review import STATUSES
 from rolegate.console._screen import PAGE, Screen
 from rolegate.pages.serving import Form, PageError
 from rolegate.v1.waiting_call_pb2 import WaitingCall

@@ -35,7 +35,8 @@ from rolegate.console import (
 )
 from rolegate.console._approvals import ApprovalsPage
 from rolegate.console._erasure import ErasurePage
-from rolegate.console._forms import EditPage, no_form
+from rolegate.console._forms import no_form
+from rolegate.console._review import EditPage
 from rolegate.console._screen import Admin, Paging, Screen, Site, render
 from rolegate.pages.serving import Pages, SessionCheck, SignedIn, Visit, redirect, same
 from rolegate.pages.urls import OwnHostOnly, origin_of, own_url, path_of

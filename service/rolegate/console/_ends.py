@@ -74,20 +74,20 @@ class Kept(NamedTuple):
     """What KEEP would mean for a new role of some people, or of a group."""
 
     ends: set[datetime]  # of their present roles, with NEVER for none
-    is_unclear: bool  # someone's roles end at different times, so it makes no default
-    is_untrue: bool  # someone's end comes from their sign-in, which the service does not keep
+    differ: bool  # someone's roles end at different times, so it makes no default
+    by_sign_in: bool  # someone's end comes from their sign-in, which the service does not keep
 
 
 def kept_for(held: Iterable[Member | Group]) -> Kept:
-    ends, is_unclear, is_untrue = set[datetime](), False, False
+    ends, differ, by_sign_in = set[datetime](), False, False
     for one in held:
         groups = one.groups if isinstance(one, Member) else ()
         own = {*map(end_of, one.timed_roles), *ends_through(filter(_words.by_rule, groups))}
         own |= {NEVER} if one.roles else set()
-        is_unclear |= len(own) > 1
-        is_untrue |= not own and max(ends_through(groups), default=NEVER) < NEVER
+        differ |= len(own) > 1
+        by_sign_in |= not own and max(ends_through(groups), default=NEVER) < NEVER
         ends |= own
-    return Kept(ends, is_unclear, is_untrue)
+    return Kept(ends, differ, by_sign_in)
 
 
 def end_of(message: Any) -> datetime:

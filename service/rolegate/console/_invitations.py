@@ -10,8 +10,9 @@ from starlette.responses import Response
 from rolegate.client import RolegateError
 from rolegate.console import _names, _newcomers, _shown_secrets
 from rolegate.console._ends import read_first_end
-from rolegate.console._forms import EditPage, FormError, review_fields, text
+from rolegate.console._forms import FormError, text
 from rolegate.console._member_changes import who
+from rolegate.console._review import EditPage, review_fields
 from rolegate.console._screen import Screen
 from rolegate.pages.serving import Form, redirect
 from rolegate.v1.invitation_pb2 import CreateInvitationResponse, Invitation

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from rolegate.client import AdminRefused, Caller, RolegateError
 from rolegate.client.interface import AdminClient
 from rolegate.console import _words
-from rolegate.console._forms import STATUSES, EditPage
+from rolegate.console._review import STATUSES, EditPage
 from rolegate.console._screen import Screen, permission_labels, render
 from rolegate.pages.serving import (
     Form,

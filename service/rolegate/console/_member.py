@@ -7,8 +7,8 @@ from starlette.responses import Response
 from rolegate.console import _member_changes as changes
 from rolegate.console import _names, _suspensions
 from rolegate.console._ends import kept_for
-from rolegate.console._forms import Change, EditPage
 from rolegate.console._member_changes import Held, held_by, is_here
+from rolegate.console._review import Change, EditPage
 from rolegate.console._roles import all_definitions, with_objects
 from rolegate.console._screen import PAGE, Screen
 from rolegate.console._words import ROLE, by_rule, own_roles

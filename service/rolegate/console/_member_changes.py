@@ -7,7 +7,8 @@ from typing import Any
 
 from rolegate.console import _names, _words
 from rolegate.console._ends import KEEP, End, read_end
-from rolegate.console._forms import Change, FormError, fingerprint, preview_of, read_grant, required
+from rolegate.console._forms import FormError, read_grant, required
+from rolegate.console._review import Change, fingerprint, preview_of
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP
 from rolegate.pages.serving import Form

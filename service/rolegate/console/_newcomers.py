@@ -10,8 +10,9 @@ from rolegate.client.requests import access_number
 from rolegate.console import _member_changes as changes
 from rolegate.console import _names
 from rolegate.console._ends import KEEP, NEVER, read_end, read_first_end
-from rolegate.console._forms import Change, EditPage, FormError, required, text
+from rolegate.console._forms import FormError, required, text
 from rolegate.console._member_changes import for_each, held_by, who
+from rolegate.console._review import Change, EditPage
 from rolegate.console._screen import Screen
 from rolegate.console._words import GROUP, WRITE
 from rolegate.pages.serving import Form, redirect

@@ -13,8 +13,9 @@ from rolegate.common.rule_lines import split_line
 from rolegate.console import _words
 from rolegate.console._call import Call, entries_in
 from rolegate.console._ends import NEVER, end_of, ends_through
-from rolegate.console._forms import STATUSES, Change, EditPage, FormError, fingerprint, preview_of
+from rolegate.console._forms import FormError
 from rolegate.console._member_changes import MemberChange, change_members, has_role, held_by
+from rolegate.console._review import STATUSES, Change, EditPage, fingerprint, preview_of
 from rolegate.console._roles import all_definitions
 from rolegate.console._screen import Screen
 from rolegate.console._words import ROLE

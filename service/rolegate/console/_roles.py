@@ -7,15 +7,8 @@ from typing import Any
 from starlette.responses import Response
 
 from rolegate.client.paging import MAX_PAGE_SIZE, all_pages
-from rolegate.console._forms import (
-    Change,
-    EditPage,
-    FormError,
-    fingerprint,
-    read_grant,
-    required,
-    text,
-)
+from rolegate.console._forms import FormError, read_grant, required, text
+from rolegate.console._review import Change, EditPage, fingerprint
 from rolegate.console._screen import Screen
 from rolegate.console._words import ROLE, labels_of
 from rolegate.pages.serving import Form

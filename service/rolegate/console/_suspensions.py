@@ -9,7 +9,8 @@ from collections.abc import Collection, Sequence
 from starlette.responses import Response
 
 from rolegate.console import _words
-from rolegate.console._forms import EditPage, text
+from rolegate.console._forms import text
+from rolegate.console._review import EditPage
 from rolegate.console._screen import Screen, render
 from rolegate.pages.serving import Form, PageError, redirect
 from rolegate.v1 import suspension_pb2 as pb

@@ -143,7 +143,7 @@ async def _grant(screen: Screen, grant: dict[str, Any], held: Held, then: str) -
         change = replace(change, warning=f"{warning} {_DORMANT}", saved=f"Saved. {_DORMANT}")
     if grant["access"] == _words.WRITE:
         return change
-    replaced = (await preview_of(screen, screen.request(change.method, **change.fields))).removed
+    replaced = (await preview_of(screen, change.request(screen))).removed
     if not replaced:
         return change
     if len(held) == 1:

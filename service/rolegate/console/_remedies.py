@@ -16,11 +16,11 @@ from rolegate.console._ends import NEVER, end_of, ends_through
 from rolegate.console._forms import FormError
 from rolegate.console._member_changes import MemberChange, change_members, has_role, held_by
 from rolegate.console._review import STATUSES, Change, EditPage, fingerprint, preview_of
-from rolegate.console._roles import all_definitions
+from rolegate.console._roles import all_definitions, own_and_shared
 from rolegate.console._screen import Screen
 from rolegate.console._words import ROLE
 from rolegate.pages.serving import Form, redirect
-from rolegate.v1.admin_pb2 import Member, Role
+from rolegate.v1.admin_pb2 import Member
 from rolegate.v1.analysis_pb2 import ExplainStep, Remedy
 
 _MOST_IN_A_LINK = 10
@@ -111,7 +111,7 @@ async def offer(screen: Screen, call: Call, way: Remedy) -> Offer:
     try:
         changes = await _changes(screen, call, adds)
         for change in changes:
-            await preview_of(screen, screen.request(change.method, **change.fields))
+            await preview_of(screen, change.request(screen))
     except FormError as error:
         return Offer(note=str(error))
     except RolegateError as error:
@@ -163,10 +163,9 @@ async def _to_role(screen: Screen, call: Call, adds: _Additions) -> Change:
     if not screen.may_change("roles"):
         raise FormError("Your role does not let you change roles.")
     name = adds.widened_role
-    found = {role.workspace: role for role in await all_definitions(screen) if role.name == name}
-    own = found.get(screen.workspace, Role())
+    own, shared = own_and_shared(screen, await all_definitions(screen), name)
     fields: dict[str, Any] = {"name": name, "permissions": [*own.permissions, *adds.permissions]}
-    fields |= {"includes": list(own.includes), "in_addition": "*" in found}
+    fields |= {"includes": list(own.includes), "in_addition": bool(shared.name)}
     return Change(f"Add to the role {name}?", "UpdateRole", fields, call.url(screen))
 
 

@@ -61,6 +61,10 @@ class Change:
     # Fields for the review to send on saving, so that `read` then comes to the same change.
     pinned: Sequence[tuple[str, str]] = field(default=(), kw_only=True)
 
+    def request(self, screen: Screen) -> Message:
+        request: Message = screen.request(self.method, **self.fields)
+        return request
+
 
 class EditPage:
     """A page with a form. A change to the rules is reviewed before it is saved."""
@@ -99,7 +103,7 @@ class EditPage:
         return await self.render(screen, form, status)
 
     async def _review_or_save(self, screen: Screen, form: Form, change: Change) -> Response:
-        request = screen.request(change.method, **change.fields)
+        request = change.request(screen)
         asked, revision = fingerprint(request), form.get("revision", "")
         saving = form.get("step") == "save" and form.get("asked") == asked
         for _ in range(_ATTEMPTS):

@@ -52,7 +52,7 @@ class RolePage(EditPage):
             why = f"This {screen.access.workspace_noun} has no such role. It may have been deleted."
             return screen.refuse(why, 404)
         definitions, paging, grants = await all_definitions(screen), screen.paging(), []
-        own, shared = _own_and_shared(screen, definitions)
+        own, shared = own_and_shared(screen, definitions, name)
         includes = sorted({*own.includes, *shared.includes})
         if screen.object_kinds:
             grants = await screen.items(paging, "ListObjects", "objects", user=ROLE + name)
@@ -82,7 +82,8 @@ class RolePage(EditPage):
         )
 
     async def present(self, screen: Screen) -> str:
-        return _seen(_own_and_shared(screen, await all_definitions(screen))[0])
+        own, _ = own_and_shared(screen, await all_definitions(screen), screen.param("name"))
+        return _seen(own)
 
     async def read(self, screen: Screen, form: Form) -> Change:
         name = screen.param("name")
@@ -92,7 +93,7 @@ class RolePage(EditPage):
             if "access" in fields:
                 return Change(f"Grant this to the role {name}?", "GrantObject", fields, here)
             return Change(f"Take this from the role {name}?", "RevokeObject", fields, here, True)
-        is_shared = bool(_own_and_shared(screen, await all_definitions(screen))[1].name)
+        is_shared = bool(own_and_shared(screen, await all_definitions(screen), name)[1].name)
         if form.get("action") == "define":
             fields = _definition(form, name) | {"in_addition": is_shared}
             question = f"Change the role {name}?"
@@ -140,9 +141,9 @@ def with_objects(definitions: Sequence[Role], names: Iterable[str]) -> list[Role
     return [role for role in definitions if role.object_count and role.name in reached]
 
 
-def _own_and_shared(screen: Screen, definitions: Sequence[Role]) -> tuple[Role, Role]:
+def own_and_shared(screen: Screen, definitions: Sequence[Role], name: str) -> tuple[Role, Role]:
     """Returns the workspace's own definition of the role and the shared one, or empty Roles."""
-    found = {role.workspace: role for role in definitions if role.name == screen.param("name")}
+    found = {role.workspace: role for role in definitions if role.name == name}
     return found.get(screen.workspace, Role()), found.get("*", Role())
 
 

@@ -90,6 +90,8 @@ def test_no_name_comes_from_another_workspace_or_an_earlier_customer(engine):
     call(engine, "DeleteWorkspace", workspace="acme")
     call(engine, "CreateWorkspace", workspace="acme", owner="adam")
     call(engine, "RevokeApp", user="mina", app="a1")
+    # Until the engine has read the new workspace, a non-member's call is filed under none.
+    assert "acme" in [one.name for one in call(engine, "ListWorkspaces").workspaces]
     engine.check(Caller("mina", app="a1"), "acme", "pay")
     assert (names(engine), names(engine, search="notes")) == ([""], [])
 
